@@ -1,6 +1,8 @@
 """A PNG with alt text: the one kind of picture that shows in untrusted notebooks and on GitHub."""
 
+from base64 import b64encode
 from dataclasses import dataclass, field
+from html import escape
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,18 +27,28 @@ class Picture:
     @classmethod
     def of(cls, figure: "Figure", alt: str) -> "Picture":
         """Render a matplotlib figure, on white so that it reads in any theme."""
-        buffer = BytesIO()
-        figure.savefig(
-            buffer, format="png", dpi=PIXELS_PER_INCH * SHARPNESS, facecolor="white", metadata={"Software": None}
-        )
-        return cls(buffer.getvalue(), alt, round(figure.get_figwidth() * PIXELS_PER_INCH))
+        from PIL import Image
+
+        raw, packed = BytesIO(), BytesIO()
+        figure.savefig(raw, format="tiff", dpi=PIXELS_PER_INCH * SHARPNESS, facecolor="white")
+        # A palette makes the file a third of the size, and notebooks store every picture.
+        palette = Image.open(raw).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+        palette.save(packed, format="png")
+        return cls(packed.getvalue(), alt, round(figure.get_figwidth() * PIXELS_PER_INCH))
 
     def save(self, path: str | Path) -> None:
         """Write the picture as a PNG file."""
         Path(path).write_bytes(self.png)
 
+    def html(self) -> str:
+        """Return an `img` element that holds the image."""
+        source = f"data:image/png;base64,{b64encode(self.png).decode()}"
+        return f'<img alt="{escape(self.alt)}" width="{self.width}" style="max-width:100%" src="{source}">'
+
     def __str__(self) -> str:
         return self.alt
 
     def _repr_mimebundle_(self, **_: object) -> tuple[dict[str, Any], dict[str, Any]]:
-        return {"image/png": self.png, "text/plain": self.alt}, {"image/png": {"alt": self.alt, "width": self.width}}
+        # JupyterLab drops the alt text of a bare PNG, so the HTML carries it.
+        data = {"text/html": self.html(), "image/png": b64encode(self.png).decode(), "text/plain": self.alt}
+        return data, {"image/png": {"alt": self.alt, "width": self.width}}
