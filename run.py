@@ -1,0 +1,143 @@
+#!/usr/bin/env python3
+"""Set up .venv on first use, then run a command in it.
+
+python run.py lab [OPTION...]     open the course in JupyterLab; options go to JupyterLab
+python run.py test [OPTION...]    run the tests and the notebooks; options go to pytest
+python run.py refresh [NAME...]   re-execute the notebooks in place
+python run.py setup               only install, with the test tools
+"""
+
+# Keep to the syntax of Python 3.6, so that an old Python gets as far as saying that it is too old.
+import hashlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+TESTED_TORCH = "2.13.0"
+OLDEST_PYTHON = (3, 11)
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+# Written last, so an install that did not finish has none.
+RECEIPT = VENV / "nanlab-receipt.txt"
+
+
+def main(command: str = "--help", *options: str) -> None:
+    if command in ("-h", "--help"):
+        print(__doc__)
+    elif command == "lab":
+        set_up("lab")
+        hand_over("-m", "nanlab", "lab", str(ROOT / "notebooks"), *options)
+    elif command == "test":
+        set_up("test")
+        hand_over("-m", "pytest", nbval_option(), *options)
+    elif command == "refresh":
+        set_up("test")
+        hand_over(str(ROOT / "scripts/refresh_notebooks.py"), *options)
+    elif command == "setup":
+        set_up("test")
+    else:
+        sys.exit(f"There is no command {command!r}.\n\n{__doc__}")
+
+
+def set_up(extra: str) -> None:
+    """Install the project with pyproject.toml's `extra` into .venv, unless it is there and up to date."""
+    usable = succeeds(f"import sys; sys.exit(sys.prefix == sys.base_prefix or sys.version_info < {OLDEST_PYTHON})")
+    # The test extra includes the lab extra.
+    if usable and RECEIPT.is_file() and RECEIPT.read_text() in (receipt(extra), receipt("test")):
+        return
+    if RECEIPT.is_file():
+        RECEIPT.unlink()
+    forget_incomplete_packages()
+    if not (usable and succeeds("import importlib.metadata, pip; importlib.metadata.version('pip')")):
+        create_venv()
+    # First and alone, or pip would take the newest torch that pyproject.toml allows.
+    install(f"PyTorch {TESTED_TORCH} (the long step)", f"torch=={TESTED_TORCH}")
+    install("nanlab and JupyterLab", "--editable", f".[{extra}]")
+    RECEIPT.write_text(receipt(extra))
+
+
+def receipt(extra: str) -> str:
+    """Return a digest of what an install depends on, the folder included: an editable install points at it."""
+    request = repr((extra, TESTED_TORCH, ROOT, (ROOT / "pyproject.toml").read_bytes()))
+    return hashlib.sha256(request.encode()).hexdigest()
+
+
+def create_venv() -> None:
+    if sys.version_info[:2] < OLDEST_PYTHON:
+        oldest = ".".join(map(str, OLDEST_PYTHON))
+        sys.exit(
+            f"nanlab needs Python {oldest} or newer, and {sys.executable} is {sys.version.split()[0]}.\n"
+            f"Run this with a newer one (such as python{oldest} run.py), or use conda: see docs/install.md."
+        )
+    print(f"==> Creating {VENV}", flush=True)
+    # venv keeps the links that it finds, even those to a Python that is gone or too old.
+    for link in PYTHON.parent.glob("python*"):
+        if link.is_symlink() and link.parent != Path(sys.executable).parent:
+            link.unlink()
+    if subprocess.call([sys.executable, "-m", "venv", str(VENV)]) != 0:
+        sys.exit(
+            f"Could not create {VENV}; the reason is above.\n"
+            "If it is that venv or ensurepip is missing (Debian, Ubuntu): sudo apt install python3-venv"
+        )
+
+
+def forget_incomplete_packages() -> None:
+    """Make pip install again any package that it was stopped in the middle of, and would take for complete."""
+    for packages in [*VENV.glob("lib/python*/site-packages"), *VENV.glob("Lib/site-packages")]:
+        for record in packages.glob("*.dist-info"):
+            # pip writes these two after all of a package's files.
+            if not ((record / "INSTALLER").exists() and (record / "RECORD").exists()):
+                shutil.rmtree(record)
+
+
+def install(what: str, *request: str) -> None:
+    print(f"==> Installing {what}", flush=True)
+    if subprocess.call([str(PYTHON), "-m", "pip", "install", *request], cwd=str(ROOT)) != 0:
+        sys.exit(
+            f"pip could not install {request[-1]}; its reason is above. Run the same command again to carry on.\n"
+            "If it found no matching version for this Python or computer, see docs/install.md."
+        )
+
+
+def nbval_option() -> str:
+    """Compare the notebooks' outputs only where they were saved: on the tested torch, on the CPU."""
+    if succeeds(
+        "import sys, torch; from nanlab.device import choose_device; "
+        f"sys.exit(torch.__version__.split('+')[0] != {TESTED_TORCH!r} or choose_device().type != 'cpu')"
+    ):
+        return "--nbval"
+    print(f"==> This is not torch {TESTED_TORCH} on the CPU: notebooks are run, but not compared", flush=True)
+    return "--nbval-lax"
+
+
+def succeeds(code: str) -> bool:
+    """Return whether .venv's Python exists and runs `code` without an error."""
+    try:
+        return subprocess.call([str(PYTHON), "-c", code], cwd=str(ROOT), stderr=subprocess.DEVNULL) == 0
+    except OSError:
+        return False
+
+
+def hand_over(*arguments: str) -> None:
+    """Run .venv's Python in place of this one, as if .venv were activated."""
+    os.environ["PATH"] = os.pathsep.join([str(PYTHON.parent), os.environ.get("PATH", os.defpath)])
+    os.environ["VIRTUAL_ENV"] = str(VENV)
+    os.chdir(ROOT)
+    if os.name == "nt":
+        # Windows has no real exec. Leave Ctrl-C to the child, which has kernels to shut down.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        sys.exit(subprocess.call([str(PYTHON), *arguments]))
+    os.execv(PYTHON, [str(PYTHON), *arguments])
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit("\nInterrupted. Run the same command again to carry on.")
+    except OSError as error:
+        sys.exit(f"Could not set up {VENV}: {error}")
