@@ -1,0 +1,13 @@
+# The packages of ../environment.yml. postBuild installs nanlab, so that a change to the course reuses this layer.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch-cpu=2.13.0
+  - jupyterlab>=4.4,<5
+  - ipywidgets>=8.1,<9
+  - matplotlib-base>=3.9
+  - mpmath>=1.3
+  - nbgitpuller>=1.2
+  - pip
