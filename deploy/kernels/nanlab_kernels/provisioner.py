@@ -31,7 +31,7 @@ class Template:
                 with ours, theirs:
                     self.channel = ours.makefile("rw")
                     command = [*python, str(Path(__file__).with_name("template.py"))]
-                    self.process = subprocess.Popen(command, stdin=theirs, env=env, start_new_session=True)
+                    self.process = subprocess.Popen(command, stdin=theirs.fileno(), env=env, start_new_session=True)
             print(json.dumps({"arguments": arguments, "cwd": cwd, "env": env}), file=self.channel, flush=True)
             return int(self.channel.readline())
 

@@ -1,0 +1,23 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  checks:
+    runs-on: ubuntu-latest
+    # Debian, because Ubuntu's Chromium package is only a pointer to a snap.
+    container: python:3.11-bookworm
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # The wheel check installs from this repository with git.
+      # The checkout belongs to the runner's user, and the container runs as root.
+      - run: git config --global --add safe.directory '*'
+      - run: .ci/run

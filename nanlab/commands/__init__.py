@@ -1,0 +1,1 @@
+"""What the `nanlab` command does, one subcommand a file."""
