@@ -27,12 +27,14 @@ done
 echo "==> Creating repo2docker's base environment"
 python=$(sed -n 's/^ *- python=//p' home/binder/environment.yml)
 base=$(echo "$work"/repo2docker/lib/*/site-packages/repo2docker/buildpacks/conda)/environment.py-$python.yml
-[ -d env/conda-meta ] || micromamba create --yes --quiet --prefix "$work/env" --file "$base"
+# From the list and not its lock file, and without the save-to-browser button: mirrors of conda-forge can lack both.
+grep -v jupyter-offlinenotebook "$base" > base.yml
+[ -d env/conda-meta ] || micromamba create --yes --prefix "$work/env" --file base.yml
 # As repo2docker does, so that the base environment's requests pin nothing.
 : > env/conda-meta/history
 
 echo "==> Adding binder/environment.yml"
-micromamba install --yes --quiet --prefix "$work/env" --file home/binder/environment.yml
+micromamba install --yes --prefix "$work/env" --file home/binder/environment.yml
 
 echo "==> Running binder/postBuild"
 cd home
