@@ -1,0 +1,26 @@
+"""Operations whose gradients stay right, not just finite, at zeros, infinities, gaps and overflows."""
+
+from nanlab.safe.branches import piecewise, where
+from nanlab.safe.freezing import frozen
+from nanlab.safe.hypergeometric import hyp2f1, log_hyp2f1
+from nanlab.safe.log_sums import logaddexp, logcumsumexp, logsumexp
+from nanlab.safe.logs import log, log_normalize
+from nanlab.safe.missing import masked_mse
+from nanlab.safe.products import cumprod
+from nanlab.safe.truncated_normal import TruncatedNormal
+
+__all__ = [
+    "TruncatedNormal",
+    "cumprod",
+    "frozen",
+    "hyp2f1",
+    "log",
+    "log_hyp2f1",
+    "log_normalize",
+    "logaddexp",
+    "logcumsumexp",
+    "logsumexp",
+    "masked_mse",
+    "piecewise",
+    "where",
+]

@@ -1,0 +1,22 @@
+"""Compare running times in a way that holds up on a busy machine."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+
+def median_times(*runs: Callable[[], object], rounds: int = 30, warmup: int = 2) -> list[float]:
+    """The median seconds of each run. They take turns, so that a slow spell weighs on all alike."""
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(warmup + rounds):
+        for run, taken in zip(runs, times, strict=True):
+            start = time.perf_counter()
+            run()
+            taken.append(time.perf_counter() - start)
+    return [statistics.median(taken[warmup:]) for taken in times]
+
+
+def ratio(ours: Callable[[], object], baseline: Callable[[], object], rounds: int = 30, warmup: int = 2) -> float:
+    """The median time of `ours` over that of `baseline`."""
+    our_time, baseline_time = median_times(ours, baseline, rounds=rounds, warmup=warmup)
+    return our_time / baseline_time

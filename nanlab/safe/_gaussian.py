@@ -1,0 +1,58 @@
+"""Areas under exp(-slope * t - t**2 / 2): a Gaussian seen from a point `slope` sigmas out, at height 1."""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.special import erfcx
+
+
+def drop(slope: Tensor, t: Tensor) -> Tensor:
+    """How far the log density falls over t. As a difference of two squares it would cancel far out."""
+    return t * (slope + t / 2)
+
+
+def reach(slope: Tensor, fall: Tensor | float) -> Tensor:
+    """The t at which `drop` equals `fall`, for slope >= 0."""
+    return 2 * fall / (slope + (slope * slope + 2 * fall).sqrt())
+
+
+def tail(slope: Tensor) -> Tensor:
+    """The area from 0 to infinity. erfcx is erfc without the factor that underflows."""
+    return math.sqrt(math.pi / 2) * erfcx(slope * math.sqrt(0.5))
+
+
+def area(slope: Tensor, width: Tensor) -> Tensor:
+    """The area from 0 to a finite width."""
+    fall = drop(slope, width)
+    narrow = fall < 0.1
+    # Over a narrow interval the two tails cancel, but the curve is so flat that six points integrate it.
+    # Each form is given only numbers that it can digest, since backward visits both.
+    t, weight = nodes(width.where(narrow, 0), 6)
+    by_points = (weight * (-drop(slope, t)).exp()).sum(0)
+    slope = slope.masked_fill(narrow, 0)
+    return torch.where(narrow, by_points, tail(slope) - (-fall).exp() * tail(slope + width))
+
+
+def nodes(width: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Gauss-Legendre points and weights from 0 to `width`, along a new first dimension."""
+    points, weights = width.new_tensor(_legendre(count)).view(2, count, *[1] * width.ndim)
+    return points * width, weights * width
+
+
+@cache
+def _legendre(count: int) -> list[list[float]]:
+    """Newton's method on the roots of a Legendre polynomial, mapped to [0, 1]."""
+    points, weights = [], []
+    for i in range(count):
+        x = math.cos(math.pi * (i + 0.75) / (count + 0.5))
+        for _ in range(6):
+            lower, value = 1.0, x
+            for n in range(1, count):
+                lower, value = value, ((2 * n + 1) * x * value - n * lower) / (n + 1)
+            derivative = count * (lower - x * value) / (1 - x * x)
+            x -= value / derivative
+        points.append((1 - x) / 2)
+        weights.append(1 / ((1 - x * x) * derivative**2))
+    return [points, weights]

@@ -1,0 +1,94 @@
+"""Gauss's hypergeometric function 2F1, whose terms overflow long before its logarithm does."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanlab.safe import _hyp2f1_decimal, _hyp2f1_series
+from nanlab.safe._inputs import as_floats
+from nanlab.safe._scans import times_power_of_two
+
+
+def hyp2f1(a: Tensor | float, b: Tensor | float, c: Tensor | float, z: Tensor | float) -> Tensor:
+    """2F1(a, b; c; z) for real z < 1, with first derivatives in all four arguments.
+
+    A value past the dtype's range is infinite; `log_hyp2f1` has room for it. A NaN argument gives NaN.
+    Raises ValueError at a pole, outside the domain, or where the cap on work leaves no trustworthy answer.
+
+    >>> print(f"{safe.hyp2f1(2.0, 3.0, 4.0, -0.5):.5f}")
+    0.53768
+    """
+    return _evaluate(a, b, c, z, in_logs=False)[1]
+
+
+def log_hyp2f1(a: Tensor | float, b: Tensor | float, c: Tensor | float, z: Tensor | float) -> tuple[Tensor, Tensor]:
+    """(sign, log of the absolute value) of `hyp2f1`; (0, -inf) at a zero of the function.
+
+    >>> sign, log_abs = safe.log_hyp2f1(300.0, 400.0, 3.0, 0.9)
+    >>> print(f"{sign:.0f} {log_abs:.1f}")
+    1 2043.4
+    """
+    return _evaluate(a, b, c, z, in_logs=True)
+
+
+def _evaluate(*arguments: Tensor | float, in_logs: bool) -> tuple[Tensor, Tensor]:
+    tensors = as_floats(*arguments)
+    dtype, device = tensors[0].dtype, tensors[0].device
+    # Widen what was given, not its rounded copy: in float32, 1 - 1e-9 would already be 1.
+    wide = torch.broadcast_tensors(*(_to_double(x, device) for x in arguments))
+    point = torch.stack(wide).view(4, -1)
+    wanted = tuple(x.requires_grad and torch.is_grad_enabled() for x in wide)
+    tolerance = 1e-10 if dtype == torch.float64 else 1e-8
+    result, sign, _ = _Hyp2F1.apply(point, wanted, tolerance, in_logs)
+    return sign.view(wide[0].shape).to(dtype), result.view(wide[0].shape).to(dtype)
+
+
+def _to_double(x: Tensor | float, device: torch.device) -> Tensor:
+    return x.to(device, torch.float64) if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64, device=device)
+
+
+class _Hyp2F1(torch.autograd.Function):
+    @staticmethod
+    def forward(point: Tensor, wanted: tuple[bool, ...], tolerance: float, in_logs: bool) -> tuple[Tensor, ...]:
+        _check(point)
+        # Rows: the value, then its slopes in a, b, c and z, all in units of 2**exponent.
+        rows, exponent, settled = _hyp2f1_series.evaluate(point, any(wanted[:3]), tolerance)
+        for index in (~settled & ~point.isnan().any(0)).nonzero().flatten().tolist():
+            exact, exponent[index] = _hyp2f1_decimal.evaluate(point[:, index].tolist(), wanted)
+            rows[:, index] = rows.new_tensor(exact)
+        value, slopes = rows[0], rows[1:]
+        sign = value.sign().where(~value.isnan(), value)
+        if in_logs:
+            return (value.abs().log2() + exponent) * math.log(2), sign, slopes / value
+        return times_power_of_two(value, exponent), sign, times_power_of_two(slopes, exponent)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.mark_non_differentiable(output[1])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(output[2])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None, grad_of_slopes: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad_of_slopes is not None:
+            raise NotImplementedError("hyp2f1 and log_hyp2f1 have first derivatives only")
+        if grad is None:
+            return None, None, None, None
+        (slopes,) = ctx.saved_tensors
+        # A slope that overflowed must not meet the zero gradient of an element that the loss ignores.
+        return grad * slopes.where(slopes.isfinite() | (grad != 0), 0), None, None, None
+
+
+def _check(point: Tensor) -> None:
+    a, b, c, z = point
+    counts_down = (point <= 0) & (point == point.round())
+    # (c)_n reaches zero after -c terms, unless (a)_n or (b)_n has ended the series by then.
+    pole = counts_down[2] & ~(counts_down[0] & (a >= c)) & ~(counts_down[1] & (b >= c)) & ~(a + b).isnan()
+    for bad, cause in [
+        ((z >= 1) | point.isinf().any(0), "is outside the domain: z must be below 1, and every argument finite"),
+        (pole, "is at a pole: c is zero or a negative integer, and the series does not end before dividing by zero"),
+    ]:
+        if bad.any():
+            raise ValueError(f"{_hyp2f1_decimal.spell(point[:, bad][:, 0].tolist())} {cause}")

@@ -1,0 +1,96 @@
+"""Sums of probabilities that are stored as logs, where -inf means impossible."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanlab.safe._inputs import as_floats, widen
+from nanlab.safe._scans import previous, running_sum
+
+
+def logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+    """log(sum(exp(x))) over `dim`. A row of -inf, or an empty one, gives -inf and gradient 0.
+
+    Entries at +inf share their row's gradient equally. A NaN makes its row and that row's gradient NaN.
+
+    >>> x = torch.tensor([[1.0, -torch.inf], [-torch.inf, -torch.inf]], requires_grad=True)
+    >>> safe.logsumexp(x, 1).sum().backward()
+    >>> x.grad.tolist()
+    [[1.0, 0.0], [0.0, 0.0]]
+    """
+    (x,) = as_floats(x)
+    if x.numel() == 0:
+        return x.sum(dim, keepdim) - inf
+    wide = widen(x)
+    peak = wide.detach().amax(dim, keepdim=True)
+    empty = peak == -inf
+    # A row of -inf has no maximum to shift by; shift it by 0, so that exp gives 0 and not NaN.
+    total = _exp_below(wide, peak.masked_fill(empty, 0)).sum(dim, keepdim=True)
+    # Its total is 0, where log's slope is infinite. Take the log of 1, and let the peak supply the -inf.
+    result = total.masked_fill(empty, 1).log() + peak
+    return (result if keepdim else result.squeeze(dim)).to(x.dtype)
+
+
+def _exp_below(x: Tensor, shift: Tensor) -> Tensor:
+    """exp(x - shift) for x <= shift, where inf - inf counts as 0."""
+    # Both bounds act on +inf alone: inf - largest is inf, the only difference that can be above 0.
+    gap = x - shift.clamp_max(torch.finfo(x.dtype).max)
+    with torch.no_grad():
+        gap.clamp_max_(0)
+    return gap.exp_()
+
+
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    """`logsumexp` of each prefix along `dim`, with the same conventions.
+
+    >>> x = torch.tensor([-torch.inf, 0.0, 0.0], requires_grad=True)
+    >>> safe.logcumsumexp(x, 0).sum().backward()
+    >>> x.grad.tolist()
+    [0.0, 1.5, 0.5]
+    """
+    (x,) = as_floats(x)
+    if x.numel() == 0:
+        return x.cumsum(dim)
+    wide = torch.atleast_1d(widen(x).movedim(dim, -1))
+    peak = wide.detach().cummax(-1).values
+    empty = peak == -inf
+    shift = peak.masked_fill(empty, 0)
+    # Each prefix has its own shift, so the total so far shrinks whenever the peak rises.
+    total = running_sum(_exp_below(wide, shift), carry=_exp_below(previous(peak, -inf), shift))
+    result = total.masked_fill(empty, 1).log() + peak
+    return result.movedim(-1, dim).reshape(x.shape).to(x.dtype)
+
+
+def logaddexp(a: Tensor | float, b: Tensor | float) -> Tensor:
+    """log(exp(a) + exp(b)), with the conventions of `logsumexp`.
+
+    >>> a = torch.tensor([0.0, -torch.inf], requires_grad=True)
+    >>> safe.logaddexp(a, -torch.inf).sum().backward()
+    >>> a.grad.tolist()
+    [1.0, 0.0]
+    """
+    a, b = as_floats(a, b)
+    return _LogAddExp.apply(*torch.broadcast_tensors(widen(a), widen(b).view(b.shape))).to(a.dtype)
+
+
+class _LogAddExp(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor) -> Tensor:
+        return torch.logaddexp(a, b)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        a, b = ctx.saved_tensors
+        # Equal infinities have no difference; call it 0, so that they share, and share nothing at -inf.
+        gap = (a - b).masked_fill_(torch.minimum(a, b).isposinf() | (empty := torch.maximum(a, b).isneginf()), 0)
+        grad = grad.masked_fill(empty, 0)
+        return grad * gap.sigmoid(), grad * gap.neg().sigmoid()
