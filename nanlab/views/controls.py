@@ -1,0 +1,161 @@
+"""The row of controls for one input of an explorer."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import ipywidgets as widgets
+import torch
+
+from nanlab.views.inputs import Numbers, slider_stops
+from nanlab.views.numbers import exact
+
+_SPECIAL = {"0": 0.0, "inf": math.inf, "-inf": -math.inf, "NaN": math.nan}
+LABEL_STYLE = {"description_width": "initial"}
+
+
+class Control:
+    """Calls `changed` after each edit by the learner, and not for the widgets that it updates itself."""
+
+    widget: widgets.Widget
+
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
+        self._updating = False
+
+    def _on(self, widget: widgets.Widget, edit: Callable[[Any], None]) -> None:
+        widget.observe(lambda change: None if self._updating else edit(change.new), "value")
+
+    @contextmanager
+    def _quietly(self) -> Iterator[None]:
+        self._updating = True
+        try:
+            yield
+        finally:
+            self._updating = False
+
+
+class ChoiceControl(Control):
+    """A menu of values."""
+
+    def __init__(self, name: str, value: Any, choices: Sequence[Any], changed: Callable[[], None]) -> None:
+        super().__init__(changed)
+        self.name, self.choices = name, list(choices)
+        self.widget = widgets.Dropdown(
+            options=[(str(choice), position) for position, choice in enumerate(choices)],
+            value=self.read(value),
+            description=name,
+            style=LABEL_STYLE,
+            layout={"width": "auto"},
+        )
+        self._on(self.widget, lambda _: changed())
+
+    def read(self, value: Any) -> int:
+        if value not in self.choices:
+            raise ValueError(f"{self.name} is {value!r}, which is not among its choices {self.choices}.")
+        return self.choices.index(value)
+
+    def set(self, value: Any) -> None:
+        with self._quietly():
+            self.widget.value = self.read(value)
+
+    @property
+    def value(self) -> Any:
+        return self.choices[self.widget.value]
+
+    def argument(self, dtype: torch.dtype, device: torch.device) -> Any:
+        return self.value
+
+
+class NumbersControl(Control):
+    """A text box for the whole input, and a slider and toggles for one element of it."""
+
+    def __init__(
+        self,
+        numbers: Numbers,
+        limits: tuple[float, float] | None,
+        label_width: int,
+        changed: Callable[[], None],
+        refused: Callable[[str], None],
+    ) -> None:
+        super().__init__(changed)
+        self.numbers = self._initial = numbers
+        self._refused = refused
+        self._before_toggle: dict[int, float] = {}
+        self.stops = slider_stops(numbers, limits)
+        self.text = widgets.Text(
+            description=numbers.name,
+            continuous_update=False,
+            style={"description_width": f"{label_width + 2}ch"},
+            layout={"flex": "1 1 260px", "max_width": "380px"},
+        )
+        self.element = widgets.Dropdown(description="at", style=LABEL_STYLE, layout={"width": "105px"})
+        # The slider counts stops. One in real units would round a typed 1e-7 to its step and send that back.
+        self.slider = widgets.IntSlider(
+            max=len(self.stops) - 1,
+            readout=False,
+            tooltip=f"{numbers.name}, from {exact(self.stops[0])} to {exact(self.stops[-1])}",
+            layout={"flex": "1 1 140px", "max_width": "300px"},
+        )
+        self.toggles = {
+            label: widgets.ToggleButton(
+                description=label, tooltip=f"Set {numbers.name} to {label}, or back", layout={"width": "52px"}
+            )
+            for label in (_SPECIAL if numbers.kind == "float" else ())
+        }
+        toggles = widgets.HBox(list(self.toggles.values()), layout={"min_width": "224px"})
+        self.widget = widgets.HBox([self.text, self.element, self.slider, toggles], layout={"flex_flow": "row wrap"})
+        self._show(numbers)
+
+        self._on(self.text, self._type)
+        self._on(self.element, lambda _: self._show(self.numbers))
+        self._on(self.slider, lambda stop: self._edit_element(self.stops[stop], sliding=True))
+        for label, toggle in self.toggles.items():
+            self._on(toggle, lambda pressed, label=label: self._toggle(label, pressed))  # type: ignore[misc]
+
+    def read(self, value: Any) -> Numbers:
+        return self._initial.holding(value)
+
+    def set(self, value: Any) -> None:
+        self._before_toggle.clear()
+        self._show(self.read(value))
+
+    def argument(self, dtype: torch.dtype, device: torch.device) -> Any:
+        return self.numbers.argument(dtype, device)
+
+    def _type(self, text: str) -> None:
+        try:
+            numbers = self.numbers.typed(text)
+        except ValueError as error:
+            self._refused(f"{self.numbers.name}: {error}")
+            return
+        self._before_toggle.clear()
+        self._show(numbers)
+        self._changed()
+
+    def _toggle(self, label: str, pressed: bool) -> None:
+        position = self.element.index
+        current = self.numbers.values[position]
+        if current and math.isfinite(current):
+            self._before_toggle[position] = current
+        self._edit_element(_SPECIAL[label] if pressed else self._before_toggle.get(position, 1.0))
+
+    def _edit_element(self, value: float, sliding: bool = False) -> None:
+        self._show(self.numbers.with_element(self.element.index, value), sliding)
+        self._changed()
+
+    def _show(self, numbers: Numbers, sliding: bool = False) -> None:
+        self.numbers = numbers
+        with self._quietly():
+            self.text.value = numbers.text()
+            if list(self.element.options) != (names := numbers.element_names()):
+                self.element.options = names
+                self.element.index = 0
+                self.element.layout.visibility = "visible" if len(names) > 1 else "hidden"
+            current = numbers.values[self.element.index]
+            if not sliding:
+                self.slider.value = min(bisect_left(self.stops, current), len(self.stops) - 1)
+            for label, toggle in self.toggles.items():
+                toggle.value = exact(current) == label

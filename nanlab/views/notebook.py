@@ -1,0 +1,35 @@
+"""Static flow pictures, which a saved notebook keeps."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nanlab.tracing import Trace, trace
+from nanlab.views import raster
+from nanlab.views.layout import layout
+from nanlab.views.picture import Picture
+
+
+def flow_picture(result: Trace) -> Picture:
+    """Return the flow picture of a trace, to show or to `save` as a PNG."""
+    return raster.picture([layout(result)])
+
+
+def compare(broken: Callable[..., Any], fixed: Callable[..., Any], /, *inputs: Any, **kwargs: Any) -> Picture:
+    """Trace two functions on the same inputs, and return their flow pictures side by side."""
+    return raster.picture([layout(trace(each, *inputs, **kwargs), title_of(each)) for each in (broken, fixed)])
+
+
+def title_of(function: Callable[..., Any]) -> str:
+    """Return the name by which the learner knows `function`."""
+    inner = getattr(function, "func", function)  # a functools.partial
+    return str(getattr(inner, "__name__", type(inner).__name__))
+
+
+def display_trace(result: Trace) -> None:
+    """Show the report as text that can be copied, and the picture under it."""
+    from IPython import get_ipython
+    from IPython.display import display
+
+    drawn = [flow_picture(result)] if hasattr(get_ipython(), "kernel") else []  # a terminal shows no images
+    print(result.report())
+    display(*drawn)

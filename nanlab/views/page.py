@@ -1,0 +1,36 @@
+"""A trace as one HTML page that needs no other file."""
+
+from html import escape
+
+import torch
+
+from nanlab.tracing import Trace
+from nanlab.views.layout import layout
+from nanlab.views.svg import side_by_side, svg
+
+
+def page(result: Trace) -> str:
+    """Return the report and the flow picture as a whole HTML document."""
+    return f"""<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<title>{escape(result.headline)}</title>
+<style>
+body {{ font-family: system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }}
+pre {{ white-space: pre-wrap; overflow-wrap: anywhere }}
+</style>
+</head>
+<body>
+<main>
+<h1>nanlab trace</h1>
+<pre>{escape(result.report())}</pre>
+<p>Each row is a tensor. Values flow down from the inputs to the loss, and gradients flow back up.</p>
+{side_by_side([svg(layout(result))])}
+<p>torch {escape(torch.__version__)}</p>
+</main>
+</body>
+</html>
+"""

@@ -1,0 +1,112 @@
+"""Read the numbers that people type or paste. Nothing here is evaluated."""
+
+import math
+import re
+from typing import TypeAlias
+
+Nested: TypeAlias = "float | list[Nested]"
+
+MAX_CHARACTERS = 2000
+MAX_ELEMENTS = 64
+MAX_DIMENSIONS = 4
+
+_LOOKALIKES = str.maketrans(
+    dict.fromkeys("−–—‐‑﹣", "-")
+    | dict.fromkeys('‘’“”"', "'")
+    | dict.fromkeys("\ufeff\u200b\u200e\u200f`", "")
+    | {"∞": "inf", "(": "[", ")": "]", "{": "[", "}": "]"}
+)
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_NUMBER = re.compile(r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf|infinity|nan)", re.ASCII)
+# What surrounds the numbers when they come from code or from a printout; parentheses are brackets by now.
+_WRAPPING = [
+    (r"^parameter containing:|^[a-z_]\w*\s*=", ""),
+    (r",\s*(?:dtype|device|requires_grad|grad_fn)\s*=\s*[\w.:'<>]+", ""),
+    (r"(?:\b(?:np|numpy)\.)?\bfloat\d*\[\s*'?([^][']*)'?\s*\]", r"\1"),
+    (r"\b(?:torch|math|np|numpy)\.", ""),
+    (r"^\s*(?:tensor|array)\[(.*)\]\s*$", r"\1"),
+    (r"(?<=[\d.])\s*[*×x]\s*10\s*(?:\*\*|\^)\s*(?=[+-]?\d)", "e"),
+    (r"((?:^|[\[,;])\s*[+-])\s+", r"\1"),
+]
+
+
+def parse_numbers(text: str) -> Nested:
+    """Return the number, or the rectangular nested list of numbers, that `text` spells.
+
+    >>> parse_numbers("tensor([1., −Inf], requires_grad=True)")
+    [1.0, -inf]
+    >>> parse_numbers("1 2; 3 4")
+    [[1.0, 2.0], [3.0, 4.0]]
+    """
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"The text has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}.")
+    text = text.translate(_FULL_WIDTH).translate(_LOOKALIKES).lower().strip()
+    for pattern, replacement in _WRAPPING:
+        text = re.sub(pattern, replacement, text, flags=re.DOTALL).strip()
+    if re.search(
+        r"\d,\d+(?:e[+-]?\d+)?\s+[+-]?\d|\d\s+[+-]?\d+,\d|\d,0\d|^[+-]?\d+,\d+(?:\s*;\s*[+-]?\d+,\d+)+$", text
+    ):
+        raise ValueError("A comma between digits is ambiguous here. Write decimals as 0.5, and lists as 1, 2.")
+    if re.search(r"(?:^|[\[,;])\s*,", text):
+        raise ValueError("A number is missing before a comma. Write NaN for a missing value.")
+    if "[" not in text:
+        text = re.sub(r"(?<!,)\s*[\r\n]\s*", ";", text)  # rows copied from a spreadsheet
+    numbers = _nest(re.findall(r"[][;]|[^][;,\s]+", text))
+    if (count := math.prod(shape_of(numbers))) > MAX_ELEMENTS:
+        raise ValueError(f"There are {count} numbers; the limit is {MAX_ELEMENTS}.")
+    return numbers
+
+
+def shape_of(numbers: Nested) -> tuple[int, ...]:
+    """Return the shape of a nested list, which must be rectangular and not empty."""
+    if not isinstance(numbers, list):
+        return ()
+    shapes = {shape_of(item) for item in numbers}
+    if not shapes:
+        raise ValueError("There is no number here. Type one, or a list such as 1, -inf, 0.5.")
+    if len(shapes) > 1:
+        raise ValueError("The rows differ in length; each needs the same count of numbers.")
+    return (len(numbers), *shapes.pop())
+
+
+def _nest(tokens: list[str]) -> Nested:
+    open_lists: list[list[list[Nested]]] = [[[]]]  # each is a list of its rows, which semicolons part
+    for token in tokens:
+        if token == "[":
+            open_lists.append([[]])
+            if len(open_lists) > MAX_DIMENSIONS + 1:
+                raise ValueError(f"The brackets nest too deeply; the limit is {MAX_DIMENSIONS} dimensions.")
+        elif token == "]":
+            if len(open_lists) == 1:
+                raise ValueError("A closing bracket has no opening one.")
+            closed = _join(open_lists.pop())
+            open_lists[-1][-1].append(closed)
+        elif token == ";":
+            open_lists[-1].append([])
+        else:
+            open_lists[-1][-1].append(_number(token))
+    if len(open_lists) > 1:
+        raise ValueError("An opening bracket is never closed.")
+    items = _join(open_lists[0])
+    return items[0] if len(items) == 1 else items
+
+
+def _join(rows: list[list[Nested]]) -> list[Nested]:
+    if len(rows) > 1 and not rows[-1]:
+        rows = rows[:-1]
+    if len(rows) == 1 or all(len(row) == 1 for row in rows):
+        return [item for row in rows for item in row]
+    return list(rows)
+
+
+def _number(token: str) -> float:
+    if token in ("true", "false"):
+        return float(token == "true")
+    if token in ("...", "…"):
+        raise ValueError("The dots stand for numbers that the printout left out. Paste a smaller slice.")
+    if not _NUMBER.fullmatch(token):
+        raise ValueError(f"“{token[:30]}” is not a number. Use forms such as 2, 1e-7, -inf or NaN.")
+    number = float(token)
+    if (math.isinf(number) and "inf" not in token) or (number == 0 and re.match(r"[^e]*[1-9]", token)):
+        raise ValueError(f"{token[:30]} is outside the range of float64, the widest dtype.")
+    return number

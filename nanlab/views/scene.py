@@ -1,0 +1,60 @@
+"""What the layout hands to a painter: boxes, lines and text at pixel positions, with y pointing down."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FONT_SIZE = 13
+# All text is monospaced, so the layout knows its width without a font. DejaVu Sans Mono is the widest in use.
+CHARACTER_WIDTH = 0.603 * FONT_SIZE
+INK = "currentColor"  # the text colour of the page, so that one picture suits light and dark themes
+
+
+@dataclass(frozen=True)
+class Box:
+    x: float
+    y: float
+    width: float
+    height: float
+    fill: str | None = None
+    opacity: float = 1
+    stroke: str | None = None
+    stroke_width: float = 1
+    radius: float = 3
+
+
+@dataclass(frozen=True)
+class Line:
+    points: tuple[tuple[float, float], ...]
+    colour: str
+    width: float
+    dashed: bool = False
+
+
+@dataclass(frozen=True)
+class Text:
+    """One line of text, centred vertically on y."""
+
+    x: float
+    y: float
+    text: str
+    colour: str = INK
+    bold: bool = False
+    opacity: float = 1
+    anchor: Literal["start", "middle", "end"] = "start"
+    tooltip: str = ""
+
+
+@dataclass
+class Scene:
+    """Shapes in painting order, and a description for those who cannot see them."""
+
+    description: str
+    width: float
+    height: float = 0
+    shapes: list[Box | Line | Text] = field(default_factory=list)
+
+
+def printable(text: str, limit: int | None = None) -> str:
+    """Return `text` on one line, cut to `limit` characters."""
+    text = "".join(character if character.isprintable() else " " for character in text)
+    return text if limit is None or len(text) <= limit else text[: limit - 1] + "…"

@@ -1,0 +1,49 @@
+"""Backward, one operation at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nanlab.tracing import Trace, trace
+from nanlab.views import raster
+from nanlab.views.layout import layout
+from nanlab.views.live import LiveView, has_widgets
+from nanlab.views.scene import Scene
+from nanlab.views.svg import side_by_side, svg
+
+
+def step_backward(function: Callable[..., torch.Tensor], /, *inputs: Any, **kwargs: Any) -> LiveView:
+    """Trace `function`, and show a slider that reveals its gradients in the order in which backward finds them."""
+    return Stepper(trace(function, *inputs, **kwargs))
+
+
+class Stepper(LiveView):
+    """A slider over the frames of one backward pass."""
+
+    def __init__(self, result: Trace) -> None:
+        self.frames = _frames(result)
+        super().__init__(lambda: raster.picture([self.frames[0], self.frames[-1]]))
+        if not has_widgets():
+            return
+        import ipywidgets as widgets
+
+        self.slider = widgets.IntSlider(max=len(self.frames) - 1, description="step", tooltip="step of backward")
+        self.picture = widgets.HTML()
+        buttons = [widgets.Button(description=label, layout={"width": "auto"}) for label in ("Previous", "Next")]
+        for button, change in zip(buttons, (-1, 1), strict=True):
+            button.on_click(lambda _, change=change: setattr(self.slider, "value", self.slider.value + change))
+        self.slider.observe(lambda _: self._draw(), "value")
+        self._assemble(widgets.HBox([*buttons, self.slider]), self.picture)
+        self._draw()
+
+    def _draw(self) -> None:
+        self.picture.value = side_by_side([svg(self.frames[self.slider.value])])
+
+
+def _frames(result: Trace) -> list[Scene]:
+    frames = [layout(result, "Step 0: the loss starts with gradient 1", len(result.nodes))]
+    for position, node in reversed(list(enumerate(result.nodes))):
+        if node.site and node.gradient:
+            frames.append(layout(result, f"Step {len(frames)}: backward of {node.site.op}", position))
+    return frames

@@ -1,0 +1,149 @@
+from math import inf
+
+import pytest
+import torch
+
+from nanlab.views import explore, explorer, nan_map, term_plot
+
+
+@pytest.fixture
+def calls():
+    return []
+
+
+@pytest.fixture
+def view(calls, device):
+    def root_at(x, position, mode):
+        calls.append({"x": x.detach().clone(), "position": position, "mode": mode})
+        return x.sqrt().flatten()[position]
+
+    return explore(
+        root_at,
+        inputs={"x": torch.tensor([4.0, 1e-7], device=device, requires_grad=True), "position": 0, "mode": "a"},
+        ranges={"x": (0, 10), "position": (0, 3)},
+        choices={"mode": ["a", "b"]},
+        presets={"Start": {}, "Zero": {"x": [4, 0], "mode": "b"}},
+    )
+
+
+def is_broken(view):
+    return "Backward of sqrt" in view.picture.value
+
+
+def test_the_slider_sets_the_chosen_element(view, calls):
+    row = view.rows["x"]
+    row.element.index = 1
+    assert not is_broken(view)
+    row.slider.value = 0
+    assert calls[-1]["x"].tolist() == [4, 0] and is_broken(view)
+    row.slider.value = row.slider.max
+    assert row.text.value == "[4, 10]" and not is_broken(view)
+
+
+@pytest.mark.parametrize("label", ["0", "inf", "-inf", "NaN"])
+def test_a_toggle_sets_its_value_and_gives_the_old_one_back(view, calls, label):
+    row = view.rows["x"]
+    row.toggles["inf" if label == "0" else "0"].value = True
+    row.toggles[label].value = True
+    assert repr(calls[-1]["x"][0].item()) == repr(float(label))
+    assert [name for name, toggle in row.toggles.items() if toggle.value] == [label]
+    row.toggles[label].value = False
+    assert row.text.value == "[4, 1e-7]"
+
+
+def test_typing_may_change_the_shape(view, calls):
+    view.rows["x"].element.index = 1
+    view.rows["x"].text.value = "1 2; 3 −Inf"
+    assert calls[-1]["x"].tolist() == [[1, 2], [3, -inf]]
+    assert view.rows["x"].element.options[-1] == "[1, 1]"
+    view.rows["x"].text.value = "9"
+    assert calls[-1]["x"].tolist() == [9]
+
+
+def test_a_preset_restores_the_rest_and_draws_once(view, calls):
+    view.rows["position"].slider.value = 1
+    calls.clear()
+    view.presets["Zero"].click()
+    assert [(call["x"].tolist(), call["position"], call["mode"]) for call in calls] == [([4, 0], 0, "b")]
+
+
+def test_a_narrow_dtype_says_what_it_loses_and_loses_it_only_for_now(view, calls):
+    view.rows["x"].text.value = "4, 1e-8"
+    view.dtype.set("float16")
+    view.redraw()
+    assert is_broken(view) and "1e-8 in x is 0 in float16" in view.message.value
+    view.dtype.widget.label = "float64"
+    assert calls[-1]["x"].tolist() == [4, 1e-8] and view.message.value == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("x", "<b>4</b>", "x: “&lt;b&gt;4&lt;/b&gt;” is not a number"),
+        ("x", "1 " * 65, "limit is 64"),
+        ("position", "0.5", "whole numbers"),
+        ("position", "0,5", "one number"),
+    ],
+)
+def test_bad_text_gets_a_message_and_the_next_good_input_works(view, name, text, cause):
+    before = view.picture.value
+    view.rows[name].text.value = text
+    assert cause in view.message.value
+    assert view.picture.value == before and view.rows[name].text.value == text
+    view.rows["x"].text.value = "4 0"
+    assert is_broken(view) and view.message.value == ""
+
+
+def test_an_exception_is_shown_and_the_next_good_input_works(view):
+    view.rows["position"].slider.value = 3
+    assert "root_at raised IndexError" in view.picture.value
+    view.presets["Zero"].click()
+    assert is_broken(view) and "IndexError" not in view.picture.value
+
+
+def test_one_function_failing_leaves_the_other_drawn():
+    def fails(x):
+        raise RuntimeError("<img src=x>")
+
+    view = explore(fails, lambda x: x.sum(), inputs={"x": torch.ones(2, requires_grad=True)})
+    assert "&lt;img src=x&gt;" in view.picture.value and "<img" not in view.picture.value
+    assert "Flow picture of &lt;lambda&gt;" in view.picture.value
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"inputs": {"x": torch.ones(65)}}, "1 to 64 elements"),
+        ({"inputs": {"x": "text"}}, "x is a str"),
+        ({"inputs": {"x": 1.0}, "ranges": {"y": (0, 1)}}, "'y' is not one of the inputs"),
+        ({"inputs": {"x": 1.0}, "ranges": {"x": (1, 0)}}, "the lower first"),
+        ({"inputs": {"x": 1}, "choices": {"x": [2, 3]}}, "not among its choices"),
+        ({"inputs": {"x": 1}, "presets": {"Half": {"x": 0.5}}}, "Preset 'Half' cannot set x"),
+    ],
+)
+def test_a_mistake_in_the_cell_raises_at_once(arguments, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        explore(torch.sum, **arguments)
+
+
+def test_without_ipywidgets_it_shows_the_still_picture_and_a_line_of_help(monkeypatch):
+    monkeypatch.setattr(explorer, "has_widgets", lambda: False)
+    view = explore(lambda x: x.sqrt()[0], inputs={"x": torch.tensor([1.0, 0.0], requires_grad=True)})
+    data, _ = view._repr_mimebundle_()
+    assert set(data) == {"image/png", "text/html", "text/plain"}
+    assert "nanlab doctor" in data["text/html"] and "0 / 0 = NaN" in data["text/plain"]
+
+
+def test_the_map_marks_where_the_gradient_fails(device):
+    plot = nan_map(lambda a, b: (a.sqrt() + b).sum(), "a", "b", limits=(-1, 3))
+    scene = plot({"a": torch.tensor(1.0, device=device), "b": torch.tensor(1.0, device=device)})
+    bars = [shape for shape in scene.shapes if getattr(shape, "fill", None) == "#B8300A"][:-1]  # the last is the key
+    assert len(bars) == 49 and len({(bar.x, bar.width) for bar in bars}) == 1
+    assert bars[0].width / 147 == pytest.approx(0.25, abs=0.03)
+
+
+@pytest.mark.parametrize("dtype", explorer.DTYPES.values())
+def test_the_term_plot_finds_the_term_that_really_overflows(dtype, device):
+    factors = torch.full((400,), 8.5, dtype=dtype, device=device)
+    first = factors.cumprod(0).isinf().nonzero()[0].item() + 1
+    assert f"term {first} is the first" in term_plot(lambda: factors)({}).description

@@ -1,0 +1,144 @@
+from io import BytesIO
+from itertools import combinations
+from math import inf, nan
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from PIL import Image
+
+from nanlab import trace
+from nanlab.views import compare, flow_picture, step_backward
+from nanlab.views.layout import layout
+from nanlab.views.numbers import short
+from nanlab.views.rails import POISON
+from nanlab.views.scene import CHARACTER_WIDTH, FONT_SIZE, Line, Text
+from nanlab.views.svg import svg
+
+
+def leaf(values):
+    return torch.as_tensor(values).clone().requires_grad_()
+
+
+def first_root(x):
+    roots = x.sqrt()
+    return roots[0] * 3
+
+
+def long_chain(x):
+    for _ in range(40):
+        x = x * 1.0
+    x = x.sqrt()
+    for _ in range(40):
+        x = x + x
+    return x.sum()
+
+
+def one_zero(*shape):
+    x = torch.ones(shape)
+    x[tuple(size // 2 for size in shape)] = 0
+    return leaf(x)
+
+
+PROGRAMS = {
+    "healthy": lambda: trace(first_root, leaf([4.0, 9.0])),
+    "backward": lambda: trace(first_root, leaf([4.0, 0.0])),
+    "forward": lambda: trace(lambda x: (x * x.log()).sum(), leaf([[0.0, 1.0], [2.0, -1.23e-30]])),
+    "large tensor": lambda: trace(lambda x: x.sqrt().sum(), one_zero(8, 640, 128)),
+    "large graph": lambda: trace(long_chain, leaf([0.0, 1.0])),
+    "empty": lambda: trace(lambda x: x[x > 5].mean(), leaf([0.0, 1.0])),
+    "complex": lambda: trace(lambda x: x.log().abs().sum(), leaf([0j, 1 - 2j])),
+    "two faults": lambda: trace(lambda x, y: x.sqrt().sum() + y.acos().sum(), leaf([0.0]), leaf([1.0])),
+}
+
+
+def texts(scene):
+    return [shape.text for shape in scene.shapes if isinstance(shape, Text)]
+
+
+def extent(text):
+    width = len(text.text) * CHARACTER_WIDTH
+    left = text.x - width * {"start": 0, "middle": 0.5, "end": 1}[text.anchor]
+    return left, left + width, text.y - FONT_SIZE / 2, text.y + FONT_SIZE / 2
+
+
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
+def test_no_text_is_clipped_or_overlaps(program):
+    scene = layout(program(), "a title")
+    extents = [(extent(shape), shape.text) for shape in scene.shapes if isinstance(shape, Text)]
+    for (left, right, top, bottom), text in extents:
+        assert 0 <= left <= right <= scene.width and 0 <= top <= bottom <= scene.height, text
+    for (one, first), (other, second) in combinations(extents, 2):
+        assert one[1] <= other[0] or other[1] <= one[0] or one[3] <= other[2] or other[3] <= one[2], (first, second)
+
+
+def test_shows_each_value_with_its_gradient_beneath():
+    cells = [shape for shape in layout(PROGRAMS["healthy"]()).shapes if isinstance(shape, Text)]
+    first_column = min(cell.x for cell in cells if cell.anchor == "middle")
+    column = [cell.text for cell in cells if cell.anchor == "middle" and cell.x == first_column]
+    assert column == ["4", "0.75", "2", "3", "2", "3", "6", "1"]
+
+
+def test_marks_the_birth_and_its_path_only_when_there_is_one():
+    broken, healthy = layout(PROGRAMS["backward"]()), layout(PROGRAMS["healthy"]())
+    assert "Backward of sqrt at [1]: 0 / 0 = NaN" in broken.description
+    assert "Backward" not in healthy.description
+    poisoned = [sum(isinstance(s, Line) and s.colour == POISON for s in scene.shapes) for scene in (broken, healthy)]
+    assert poisoned == [1, 0]
+
+
+def test_a_large_tensor_shrinks_to_counts_and_a_window_on_the_bad_element():
+    shown = texts(layout(PROGRAMS["large tensor"]()))
+    assert "1 inf, 655,359 other" in shown
+    assert "inf" in shown
+
+
+def test_a_large_graph_says_what_it_leaves_out():
+    scene = layout(PROGRAMS["large graph"]())
+    assert any("operations not shown" in text for text in texts(scene))
+    assert scene.height < 768
+
+
+def test_names_and_source_lines_stay_text(tmp_path):
+    def marked_up(x):
+        return x.sqrt()[len("</title><b>&") * 0]
+
+    title = '<script>"$\\frac{$\x00'
+    result = trace(marked_up, leaf([4.0, 0.0]))
+    scene = layout(result, title)
+    root = ElementTree.fromstring(svg(scene))
+    assert {element.tag.split("}")[1] for element in root.iter()} == {"svg", "rect", "polyline", "text", "title"}
+    assert "</title><b>&" in "".join(root.itertext())
+
+    marked_up.__name__ = title
+    assert "<script>" not in compare(marked_up, marked_up, leaf([4.0, 0.0])).html()
+
+    result.save(tmp_path / "trace.html")
+    page = (tmp_path / "trace.html").read_text(encoding="utf-8")
+    assert "&lt;/title&gt;&lt;b&gt;&amp;" in page and "<b>" not in page
+    assert "<svg" in page and "src=" not in page and "href=" not in page
+
+
+def test_the_png_has_the_alarm_colour_only_when_broken():
+    def has_red(program):
+        colours = Image.open(BytesIO(flow_picture(program()).png)).convert("RGB").getcolors()
+        return any(red > 160 and green < 70 and blue < 40 for _, (red, green, blue) in colours)
+
+    assert has_red(PROGRAMS["backward"]) and not has_red(PROGRAMS["healthy"])
+
+
+def test_stepping_reveals_one_operation_at_a_time():
+    stepper = step_backward(first_root, leaf([4.0, 0.0]))
+    assert [texts(frame).count("?") for frame in stepper.frames] == [5, 4, 2, 0]
+    assert ["NaN" in texts(frame) for frame in stepper.frames] == [False, False, False, True]
+    stepper.slider.value = 3
+    assert "backward of sqrt" in stepper.picture.value
+
+
+@pytest.mark.parametrize(
+    ("number", "text"),
+    [(0.0, "0"), (nan, "NaN"), (-inf, "-inf"), (1 / 3, "0.333"), (65504.0, "65504"), (3.4e38, "3.4e38")]
+    + [(1e-7, "1e-7"), (-1.23e-45, "-1.2e-45"), (1e10, "1e10"), (999.9, "1000"), (1 - 2j, "1-2j")],
+)
+def test_short_numbers(number, text):
+    assert short(number) == text
