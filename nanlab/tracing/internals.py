@@ -1,0 +1,105 @@
+"""Every use of torch's private API, so that a new torch version has one file to check."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+T = TypeVar("T")
+GraphNode = Any  # autograd's nodes share no real base class
+Port = tuple[GraphNode, int]  # a node and one of its incoming gradients: where a tensor's gradient arrives
+
+_C: Any = torch._C
+_NO_DISPATCH = Tensor.__torch_dispatch__
+
+unwatched = _C.DisableTorchFunction  # a context in which no function mode sees our own work
+watched = _C._EnableTorchFunction  # undoes that, for the user's code that runs within a backward pass
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether the elements lie in one strided storage that can be read."""
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor())
+        and type(tensor).__torch_dispatch__ is _NO_DISPATCH
+        and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+        and _C._has_storage(tensor)
+    )
+
+
+def storage_key(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def inside_transform() -> bool:
+    """Whether torch.func (vmap, grad, ...) is running, under which a tensor's values cannot be read."""
+    return _C._functorch.peek_interpreter_stack() is not None
+
+
+def function_class(node: GraphNode) -> type | None:
+    """The autograd.Function whose backward this node runs, if it is written in Python."""
+    return getattr(node, "_forward_cls", None)
+
+
+def port_of(tensor: Tensor) -> Port:
+    edge = torch.autograd.graph.get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
+
+
+def push_function_mode(mode: TorchFunctionMode) -> None:
+    _C._push_on_torch_function_stack(mode)
+
+
+def pop_function_mode() -> None:
+    _C._pop_torch_function_stack()
+
+
+class _KernelMode:
+    # Not a TorchDispatchMode: that imports torch._dynamo and sets flags that every thread sees.
+    supports_higher_order_operators = False
+
+    def __init__(self, handle: Callable[..., Any]) -> None:
+        self._handle = handle
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handle(func._opname, func, args, kwargs or {})
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return False
+
+
+@contextlib.contextmanager
+def watching_kernels(handle: Callable[..., Any]) -> Iterator[None]:
+    """Send each of this thread's kernels to handle(name, func, args, kwargs)."""
+    _C._push_on_torch_dispatch_stack(_KernelMode(handle))
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def in_new_backward(work: Callable[[], T]) -> T:
+    """Run work as part of a backward pass of its own: a checkpoint gives each pass its tensors only once."""
+    results: list[T] = []
+    with torch.enable_grad():
+        probe = torch.zeros((), device="cpu", requires_grad=True)
+        probe.register_hook(lambda _: results.append(work()))
+        probe.clone().backward()
+    return results[0]
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """The norm of each tensor, in few kernel launches."""
+    return list(torch._foreach_norm(tensors))
