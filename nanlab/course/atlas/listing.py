@@ -1,0 +1,72 @@
+"""Lists of entries as Markdown, which reads the same with and without a kernel."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from urllib.parse import urlsplit
+
+from nanlab.course.atlas.catalogue import Entry, entries
+
+NO_MATCH = "No entry matches. Try fewer words, or the name of one operation, such as sqrt or softmax."
+
+
+class Matches(tuple[Entry, ...]):
+    """Entries that show themselves as a table."""
+
+    def __repr__(self) -> str:
+        return "\n".join(map(repr, self)) or NO_MATCH
+
+    def _repr_markdown_(self) -> str:
+        rows = [f"| {each.title} | `{each.name}` | {each.fix} |" for each in self]
+        return "\n".join(["| Trap | Name | Fix |", "|:--|:--|:--|", *rows]) if rows else NO_MATCH
+
+
+@dataclass(frozen=True, repr=False)
+class Index:
+    """The whole atlas as one document."""
+
+    markdown: str
+
+    def __repr__(self) -> str:
+        return repr(Matches(entries()))
+
+    def _repr_markdown_(self) -> str:
+        return self.markdown
+
+
+def index() -> Index:
+    """Return every entry under its mechanism, with its fix, its source and its folded program."""
+    parts = []
+    for mechanism, members in groupby(entries(), lambda each: each.mechanism):
+        parts += [f"### {mechanism.title}", mechanism.about, *map(_section, members)]
+    return Index("\n\n".join(parts) + "\n")
+
+
+def anomaly_text(entry: Entry) -> str:
+    """Return what PyTorch's own detector makes of the broken program."""
+    return f"`detect_anomaly` names `{entry.anomaly}`." if entry.anomaly else "`detect_anomaly` raises no error."
+
+
+def source_label(entry: Entry) -> str:
+    """Return a short name for the entry's link: 'pytorch/pytorch#8069'."""
+    address = urlsplit(entry.url)
+    path = address.path.strip("/").split("/")
+    return f"{path[0]}/{path[1]}#{path[-1]}" if address.netloc == "github.com" else address.netloc
+
+
+def _section(entry: Entry) -> str:
+    lines = [
+        f"#### {entry.title}",
+        "",
+        f"{entry.cause} {anomaly_text(entry)}",
+        "",
+        f"- **Fix:** {entry.fix}",
+        *([f"- **What changes:** {entry.changes}"] if entry.changes else []),
+        f"- **Source:** [{source_label(entry)}]({entry.url}) ({entry.fidelity})",
+        "",
+        f"<details><summary>The program, <code>{entry.name}</code></summary>",
+        "",
+        f"```python\n{entry.code}```",
+        "",
+        "</details>",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,232 @@
+"""Each fix against its formula in 120-digit arithmetic, differentiated by central differences and not by autograd."""
+
+from itertools import groupby, product
+
+import numpy as np
+import pytest
+import torch
+from mpmath import mp
+
+from nanlab.course.atlas import entry
+from nanlab.course.atlas.catalogue import entries
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+
+
+def length(vector):
+    return mp.sqrt(sum(vector * vector))
+
+
+def sigmoid(x):
+    return 1 / (1 + mp.exp(-x))
+
+
+def log_sum(terms):
+    return mp.log(sum(map(mp.exp, terms)))
+
+
+def softmax(scores):
+    return np.array([mp.exp(score - log_sum(scores)) for score in scores])
+
+
+def entropy(logits):
+    return -sum(p * mp.log(p) for p in softmax(logits) if p)
+
+
+def ctc(logits, labels):
+    likelihood = sum(
+        mp.fprod(softmax(frame)[letter] for frame, letter in zip(logits, path, strict=True))
+        for path in product(range(logits.shape[1]), repeat=len(logits))
+        if [letter for letter, _ in groupby(path) if letter] == list(labels)
+    )
+    return -mp.log(likelihood) if likelihood else 0
+
+
+def attend_first_sequence(attention, x, padding):
+    projected = x[0] @ exact(attention.in_proj_weight).T + exact(attention.in_proj_bias)
+    queries, keys, values = np.split(projected, 3, axis=1)
+    real = ~padding[0]
+    mixed = np.array([softmax(keys[real] @ query / mp.sqrt(len(query))) @ values[real] for query in queries])
+    return (mixed @ exact(attention.out_proj.weight).T + exact(attention.out_proj.bias)).sum()
+
+
+def nearest_rotation(matrix, weight):
+    angle = mp.atan2(matrix[1, 0] - matrix[0, 1], matrix[0, 0] + matrix[1, 1])
+    return mp.cos(angle) * (weight[0, 0] + weight[1, 1]) + mp.sin(angle) * (weight[1, 0] - weight[0, 1])
+
+
+def cholesky_sum(covariance):
+    first = mp.sqrt(covariance[0, 0] + 0.01)
+    below = (covariance[0, 1] + covariance[1, 0]) / 2 / first
+    return first + below + mp.sqrt(covariance[1, 1] + 0.01 - below**2)
+
+
+def jittered_volume(items):
+    a, b = items
+    return -mp.log((a @ a + 0.01) * (b @ b + 0.01) - (a @ b) ** 2)
+
+
+def kept_cross_entropy(logits, labels):
+    losses = [log_sum(row) - row[label] for row, label in zip(logits, labels, strict=True) if label != -100]
+    return sum(losses) / len(losses) if losses else 0
+
+
+def standardised(x):
+    spread = length(x - sum(x) / len(x)) / mp.sqrt(len(x) - 1) + 0.001 if len(x) > 1 else 1
+    return sum(x) / spread
+
+
+# name: (the formula, changes that turn the failing inputs into ordinary ones)
+TRUTHS = {
+    "rmse_perfect_fit": (lambda prediction, target: length(prediction - target) / mp.sqrt(2), {"target": [1.0, 3.0]}),
+    "acos_clamped_to_one": (lambda cosine: sum(mp.acos(min(c, 1 - 2**-20)) for c in cosine), {"cosine": [-0.3, 0.99]}),
+    "focal_gamma_below_one": (
+        lambda logit: -sum(mp.sqrt(1 - sigmoid(x)) * mp.log(sigmoid(x)) for x in logit),
+        {"logit": [-2.0, 1.0]},
+    ),
+    "checkpointed_distance": (lambda a, b: length(a - b), {"b": [4.0, -2.0]}),
+    "gradient_penalty_dead_critic": (
+        lambda weight, sample: ((length(weight) if weight @ sample > 0 else 0) - 1) ** 2,
+        {"sample": [1.0, 1.0]},
+    ),
+    "logdet_singular_gram": (jittered_volume, {"items": [[30.0, 5.0], [-10.0, 40.0]]}),
+    "cholesky_unchecked": (cholesky_sum, {"covariance": [[400.0, 100.0], [100.0, 300.0]]}),
+    "sqrt_eps_outside": (
+        lambda x: sum(sum(row) / (length(row) + 0.001) for row in x),
+        {"x": [[3.0, 4.0], [1.0, -2.0]]},
+    ),
+    "divide_then_overwrite": (
+        lambda totals, counts: sum(total / count for total, count in zip(totals, counts, strict=True) if count),
+        {"counts": [4.0, 0.5]},
+    ),
+    "mean_over_empty_mask": (lambda losses, mask: losses @ mask / sum(mask) if any(mask) else 0, {"mask": [1.0, 1.0]}),
+    "cross_entropy_all_ignored": (kept_cross_entropy, {"labels": [-100, 1]}),
+    "std_of_one_sample": (standardised, {"x": [2.0, 5.0, -1.0]}),
+    "kl_div_learned_zero_target": (
+        lambda teacher, student_log_p: -entropy(teacher) - softmax(teacher) @ student_log_p,
+        {"teacher": [0.0, 1.0, -2.0]},
+    ),
+    "svd_repeated_values": (nearest_rotation, {"matrix": [[3.0, 1.0], [-0.5, 1.0]]}),
+    "norm_second_derivative": (lambda position: 2 * sum(position), {"position": [3.0, 4.0]}),
+    "entropy_of_masked_logits": (entropy, {"logits": [0.0, 1.0, -2.0]}),
+    "bce_by_hand_saturated": (
+        lambda logit, label: -sum(mp.log(sigmoid(x if y else -x)) for x, y in zip(logit, label, strict=True)),
+        {"logit": [-1.0, 2.0], "label": [1.0, 0.0]},
+    ),
+    "softplus_by_hand": (lambda x: sum(mp.log(1 + mp.exp(each)) for each in x), {"x": [-1.0, 3.0]}),
+    "temperature_after_mask": (
+        lambda temperature, scores, padding: -mp.log(softmax(scores[~padding] / temperature)[0]),
+        {"temperature": 0.5, "padding": [False, False, False]},
+    ),
+    "atan2_almost_origin": (
+        lambda y, x: sum(mp.atan2(b, a) for b, a in zip(y, x, strict=True) if mp.hypot(a, b) >= 1e-6),
+        {"y": [1.0, 1e-5]},
+    ),
+    "softmax_fully_masked_row": (
+        lambda scores, mask, values: softmax(scores[0] + mask[0]) @ values,
+        {"mask": [[0.0, -1.0], [0.0, -torch.inf]]},
+    ),
+    "mha_fully_padded_sequence": (attend_first_sequence, {"padding": [[False, True], [False, False]]}),
+    "logaddexp_two_impossible": (lambda a, b, c: log_sum([a, b, c]), {"a": 1.0, "b": -2.0}),
+    "logcumsumexp_masked_prefix": (lambda x: log_sum(x), {"x": [1.0, 0.0, -1.0]}),
+    "ctc_input_too_short": (
+        lambda logits, labels: ctc(logits, labels) / len(labels),
+        {"logits": [[0.0, 1.0], [0.5, -1.0], [1.0, 0.0], [0.0, 2.0]]},
+    ),
+    "autocast_score_overflow": (lambda query, keys: softmax(keys @ query)[0], {"query": [0.5, 0.5]}),
+    # Its backward is by design that of a sigmoid, and not that of its step.
+    "custom_function_surrogate": (lambda voltage: sum(map(sigmoid, voltage)), {"voltage": [1.0, -2.0]}),
+    "categorical_entropy_weighted": (lambda logits: 2 * entropy(logits), {"logits": [0.0, 1.0, -2.0]}),
+    "normal_collapsed_scale": (
+        lambda log_scale, value: (value / mp.exp(log_scale)) ** 2 / 2 + mp.log(mp.exp(log_scale) * mp.sqrt(2 * mp.pi)),
+        {"log_scale": 0.5},
+    ),
+    # Adam's first step has the length of its learning rate.
+    "adam_half_epsilon": (
+        lambda x, last_gradient: x @ [1 - 0.001 * g / (abs(g) + 1e-8) for g in last_gradient],
+        {"last_gradient": [0.5, 2.0]},
+    ),
+    "pow_negative_base": (lambda pixels: sum(p**1.5 for p in pixels if p > 0), {"pixels": [0.25, 0.01]}),
+    "squashed_action_log": (lambda raw: sum(mp.log(3 / mp.cosh(x) ** 2) for x in raw), {"raw": [0.1, -0.2]}),
+    "nanmean_shared_gain": (
+        lambda gain, readings: np.mean([gain * each for each in readings if not mp.isnan(each)]),
+        {"readings": [4.0, 1.0, 8.0]},
+    ),
+    "linear_with_missing_row": (
+        lambda weight, rows: sum(row @ weight[0] for row in rows if not any(map(mp.isnan, row))),
+        {"rows": [[1.0, 2.0], [5.0, 3.0]]},
+    ),
+}
+every_entry = pytest.mark.parametrize("name", [each.name for each in entries()])
+
+
+def exact(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    numbers = [mp.mpf(x) if value.is_floating_point() else x for x in value.flatten().tolist()]
+    return np.array(numbers).reshape(value.shape)
+
+
+def leaves(inputs):
+    return [name for name, value in inputs.items() if getattr(value, "requires_grad", False)]
+
+
+def truth(name, inputs):
+    """Return the loss, followed by every element of every gradient."""
+    numbers = {key: exact(value) for key, value in inputs.items()}
+
+    def at(key, index, step):
+        moved = numbers[key].copy()
+        moved[index] += step
+        unwrapped = {k: v[()] if isinstance(v, np.ndarray) else v for k, v in (numbers | {key: moved}).items()}
+        return TRUTHS[name][0](**unwrapped)
+
+    with mp.workdps(120):
+        step = mp.mpf(10) ** -40
+        elements = [(key, index) for key in leaves(inputs) for index in np.ndindex(numbers[key].shape)]
+        slopes = [(at(*element, step) - at(*element, -step)) / (2 * step) for element in elements]
+        loss = sum(inputs["voltage"] > 0) if name == "custom_function_surrogate" else at(*elements[0], 0)
+        return [float(each) for each in (loss, *slopes)]
+
+
+def measure(function, inputs):
+    loss = function(**inputs)
+    loss.backward()
+    gradients = [inputs[key].grad.flatten() for key in leaves(inputs)]
+    return [loss.item(), *torch.cat(gradients).tolist()]
+
+
+def inputs_of(name, ordinary=False):
+    torch.manual_seed(0)
+    inputs = entry(name).program.inputs()
+    for key, values in (TRUTHS[name][1] if ordinary else {}).items():
+        inputs[key] = torch.tensor(values, requires_grad=inputs[key].requires_grad)
+    return inputs
+
+
+@every_entry
+def test_the_broken_program_fails(name):
+    assert not np.isfinite(measure(entry(name).program.broken, inputs_of(name))).all()
+
+
+@every_entry
+@pytest.mark.parametrize("ordinary", [False, True], ids=["failing", "ordinary"])
+def test_the_fix_has_the_true_loss_and_gradient(name, ordinary, device):
+    with torch.device(device):
+        inputs = inputs_of(name, ordinary)
+        assert measure(entry(name).program.fixed, inputs) == pytest.approx(truth(name, inputs), rel=1e-4, abs=1e-6)
+
+
+@every_entry
+def test_the_formula_is_the_broken_programs_where_that_works(name):
+    inputs = inputs_of(name, ordinary=True)
+    agrees = measure(entry(name).program.broken, inputs) == pytest.approx(truth(name, inputs), rel=2e-3, abs=1e-6)
+    assert agrees == (name != "squashed_action_log")  # whose broken formula is wrong everywhere, as its entry says
+
+
+@every_entry
+def test_a_fix_that_changes_a_finite_loss_says_so(name):
+    broken, fixed = (
+        measure(each, inputs_of(name))[0] for each in (entry(name).program.broken, entry(name).program.fixed)
+    )
+    assert entry(name).changes or not np.isfinite(broken) or fixed == pytest.approx(broken, rel=1e-5)
