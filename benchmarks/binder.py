@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
-from classroom_client import Learner, Notebook, free_port, local_session, megabytes, sampling, serving
+from classroom_client import Learner, Notebook, free_port, local_session, megabytes, private_jupyter, sampling, serving
 
 COURSE = Path(__file__).resolve().parents[1] / "notebooks"
 SECONDS, NOTEBOOK_MB, COURSE_MB = 30, 450, 2000
@@ -29,7 +29,7 @@ def jupyterlab(folder: Path, *options: str) -> Iterator[tuple[Learner, psutil.Pr
     url, http = f"http://127.0.0.1:{port}/", local_session()
     http.headers["Authorization"] = f"token {token}"
     with tempfile.TemporaryDirectory() as scratch:
-        env = os.environ | {"JUPYTER_TOKEN": token, "JUPYTER_CONFIG_DIR": scratch, "IPYTHONDIR": scratch}
+        env = private_jupyter(Path(scratch)) | {"JUPYTER_TOKEN": token}
         with serving(command, f"{url}api", Path(scratch, "log"), env=env, cwd=scratch) as server:
             yield Learner(url, http), server
 

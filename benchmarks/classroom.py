@@ -21,7 +21,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
-from classroom_client import PATIENCE, Learner, Notebook, free_port, local_session, megabytes, sampling, serving
+from classroom_client import (
+    PATIENCE,
+    Learner,
+    Notebook,
+    free_port,
+    local_session,
+    megabytes,
+    private_jupyter,
+    sampling,
+    serving,
+)
 
 ROOT = Path(__file__).resolve().parents[1]
 MOVES = 20
@@ -61,7 +71,7 @@ def jupyterhub(folder: Path, names: list[str], password: str) -> Iterator[tuple[
         f"--SimpleLocalProcessSpawner.home_dir_template={folder}/home/{{username}}",
         "--Spawner.args=['--allow-root']",
     ]
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    env = private_jupyter(folder) | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     with serving(command, f"{url}hub/api", folder / "hub.log", cwd=folder, env=env) as hub:
         yield url, hub
 

@@ -1,6 +1,7 @@
 """A learner without a browser: speaks to a Jupyter server over HTTP and websockets, as JupyterLab does."""
 
 import json
+import os
 import random
 import socket
 import subprocess
@@ -118,6 +119,13 @@ def local_session() -> requests.Session:
     http = requests.Session()
     http.trust_env = False  # No proxy between here and loopback.
     return http
+
+
+def private_jupyter(folder: Path) -> dict[str, str]:
+    """Return an environment in which Jupyter neither reads nor writes the user's own settings and kernels."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("JUPYTER")}
+    places = {"JUPYTER_CONFIG_DIR": "config", "JUPYTER_DATA_DIR": "data", "IPYTHONDIR": "ipython"}
+    return env | {name: str(folder / place) for name, place in places.items()}
 
 
 @contextmanager

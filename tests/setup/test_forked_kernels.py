@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.classroom_client import Learner, free_port, local_session, serving
+from benchmarks.classroom_client import Learner, free_port, local_session, private_jupyter, serving
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="kernels are forked only on Linux")
 EXTENSION = Path(__file__).resolve().parents[2] / "deploy/kernels"
@@ -28,8 +28,9 @@ def start(tmp_path, write_notebook):
     url = f"http://127.0.0.1:{port}/"
     http.headers["Authorization"] = f"token {token}"
     command = [sys.executable, "-m", "jupyter_server", "--allow-root", "--ip=127.0.0.1", f"--port={port}"]
-    env = os.environ | {"JUPYTER_TOKEN": token, "PYTHONPATH": os.pathsep.join([str(EXTENSION), str(tmp_path / "lib")])}
-    env |= dict.fromkeys(["JUPYTER_CONFIG_DIR", "JUPYTER_PATH", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"], str(tmp_path))
+    env = private_jupyter(tmp_path) | {"JUPYTER_TOKEN": token}
+    env |= {"PYTHONPATH": os.pathsep.join([str(EXTENSION), str(tmp_path / "lib")])}
+    env |= dict.fromkeys(["JUPYTER_CONFIG_PATH", "JUPYTER_PATH"], str(tmp_path))
     with ExitStack() as stack:
         yield lambda: (
             Learner(url, http),

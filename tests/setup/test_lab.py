@@ -1,10 +1,9 @@
-import os
 import re
 import sys
 
 import pytest
 
-from benchmarks.classroom_client import free_port, local_session, serving
+from benchmarks.classroom_client import free_port, local_session, private_jupyter, serving
 from nanlab.cli import main
 from nanlab.commands import lab
 
@@ -13,9 +12,7 @@ def test_it_opens_a_copy_at_the_first_notebook_behind_a_token(tmp_path):
     port, log, http = free_port(), tmp_path / "log", local_session()
     url = f"http://127.0.0.1:{port}/"
     command = [sys.executable, "-m", "nanlab", "lab", "--port", str(port), "--no-browser", "--allow-root", "my course"]
-    env = {name: value for name, value in os.environ.items() if not name.startswith("JUPYTER")}
-    env |= {"JUPYTER_CONFIG_DIR": str(tmp_path), "JUPYTER_RUNTIME_DIR": str(tmp_path)}
-    with serving(command, f"{url}api", log, cwd=tmp_path, env=env):
+    with serving(command, f"{url}api", log, cwd=tmp_path, env=private_jupyter(tmp_path)):
         token = re.search(r"/lab/tree/00_start_here.ipynb\?token=(\w{20,})", log.read_text())[1]
         first = f"{url}api/contents/00_start_here.ipynb"
         assert http.get(first).status_code == 403

@@ -75,10 +75,11 @@ class ForkingProvisioner(LocalProvisioner):
                 pid = await asyncio.to_thread(self.template.fork, cmd[: module - 1], cmd[module + 1 :], self.cwd, env)
                 self.process = ForkedProcess(pid)
             except (OSError, ValueError, psutil.NoSuchProcess) as error:
-                self.log.warning("Could not fork a kernel (%r), so this one gets its own copy of torch.", error)
+                self.log.warning("Could not fork a kernel: %r", error)
             else:
                 self.pid = self.pgid = pid
                 return self.connection_info
+        self.log.info("The kernel in %s is not forked, and shares no memory.", self.kernel_spec.resource_dir)
         return await super().launch_kernel(cmd, **kwargs)
 
 
