@@ -1,0 +1,11 @@
+"""Small training jobs with a known answer. Each takes the one function that a lesson breaks and then fixes."""
+
+from nanlab.course.training.co2 import fit_co2
+from nanlab.course.training.comparison import compare
+from nanlab.course.training.ctc import ctc_loss
+from nanlab.course.training.hmm import fit_hmm
+from nanlab.course.training.hypergeometric import fit_hyp2f1
+from nanlab.course.training.rbm import fit_rbm
+from nanlab.course.training.truncated import fit_truncated_normal
+
+__all__ = ["compare", "ctc_loss", "fit_co2", "fit_hmm", "fit_hyp2f1", "fit_rbm", "fit_truncated_normal"]
