@@ -1,7 +1,6 @@
 """Areas under exp(-slope * t - t**2 / 2): a Gaussian seen from a point `slope` sigmas out, at height 1."""
 
 import math
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -20,7 +19,12 @@ def reach(slope: Tensor, fall: Tensor | float) -> Tensor:
 
 def tail(slope: Tensor) -> Tensor:
     """The area from 0 to infinity. erfcx is erfc without the factor that underflows."""
-    return math.sqrt(math.pi / 2) * erfcx(slope * math.sqrt(0.5))
+    far = slope > 200
+    # torch's derivative of erfcx is a difference that cancels far out, where four terms of its expansion are exact.
+    inverse = slope.where(far, 1).reciprocal()
+    small = inverse * inverse
+    expansion = inverse * (1 - small * (1 - small * (3 - 15 * small)))
+    return torch.where(far, expansion, math.sqrt(math.pi / 2) * erfcx(slope * math.sqrt(0.5)))
 
 
 def area(slope: Tensor, width: Tensor) -> Tensor:
@@ -31,17 +35,16 @@ def area(slope: Tensor, width: Tensor) -> Tensor:
     # Each form is given only numbers that it can digest, since backward visits both.
     t, weight = nodes(width.where(narrow, 0), 6)
     by_points = (weight * (-drop(slope, t)).exp()).sum(0)
-    slope = slope.masked_fill(narrow, 0)
-    return torch.where(narrow, by_points, tail(slope) - (-fall).exp() * tail(slope + width))
+    whole, beyond = tail(torch.stack([slope, slope + width]).masked_fill(narrow, 0))
+    return torch.where(narrow, by_points, whole - (-fall).exp() * beyond)
 
 
 def nodes(width: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Gauss-Legendre points and weights from 0 to `width`, along a new first dimension."""
-    points, weights = width.new_tensor(_legendre(count)).view(2, count, *[1] * width.ndim)
+    points, weights = width.new_tensor(_RULES[count]).view(2, count, *[1] * width.ndim)
     return points * width, weights * width
 
 
-@cache
 def _legendre(count: int) -> list[list[float]]:
     """Newton's method on the roots of a Legendre polynomial, mapped to [0, 1]."""
     points, weights = [], []
@@ -56,3 +59,6 @@ def _legendre(count: int) -> list[list[float]]:
         points.append((1 - x) / 2)
         weights.append(1 / ((1 - x * x) * derivative**2))
     return [points, weights]
+
+
+_RULES = {count: _legendre(count) for count in (6, 56)}

@@ -7,6 +7,7 @@ from decimal import Decimal
 
 MAX_DIGITS = 2000
 MAX_TERMS = 2_000_000
+_ONE = Decimal(1)
 
 
 def spell(point: Sequence[float]) -> str:
@@ -40,19 +41,21 @@ class _Series:
     """Sums at the current decimal precision, which share one budget of terms."""
 
     def __init__(self, point: Sequence[float]) -> None:
-        self.point, self.terms = point, 0
+        self.point, self.terms, self.price = point, 0, 1
 
     def spend(self) -> None:
-        self.terms += 1
+        self.terms += self.price
         if self.terms > MAX_TERMS:
             raise ValueError(f"{spell(self.point)} has not converged within the cap of {MAX_TERMS:,} terms")
 
     def rows(self, wanted: Sequence[bool]) -> list[Decimal]:
+        digits = decimal.getcontext().prec
+        self.price = 1 + digits // 200  # long numbers take longer, and the budget is there to bound the time
         *parameters, z = map(Decimal, self.point)
         value, slope = self.value(parameters, z)
         rows = [value, Decimal(0), Decimal(0), Decimal(0), slope]
         # With digits to spare, a finite difference is as good as a formula.
-        step = Decimal(1).scaleb(-decimal.getcontext().prec // 2)
+        step = _ONE.scaleb(-8 - digits // 4)
         for i in range(3):
             if wanted[i]:
                 moved = [_exact_sum(x, step) if j == i else x for j, x in enumerate(parameters)]
@@ -75,8 +78,8 @@ class _Series:
         return gap**a * value, gap**a * gap * (a * value - gap * slope)
 
     def from_zero(self, a: Decimal, b: Decimal, c: Decimal, x: Decimal) -> tuple[Decimal, Decimal]:
-        term, value, slope, n = Decimal(1), Decimal(1), Decimal(0), 0
-        negligible = Decimal(1).scaleb(-decimal.getcontext().prec)
+        term, value, slope, n = _ONE, _ONE, Decimal(0), 0
+        negligible = _ONE.scaleb(-decimal.getcontext().prec)
         while term and (a + n) and (b + n):
             self.spend()
             term *= (a + n) * (b + n) / (c + n)
@@ -84,9 +87,10 @@ class _Series:
             n += 1
             term *= x / n
             value += term
-            # A small term is the end only if no later ratio can reach 1.
-            small = abs(term) < negligible * abs(value) and c + n > 0
-            if small and abs(x) * max(1, abs(a + n) / (n + 1)) * max(1, abs(b + n) / (c + n)) < 0.9:
+            # A small term is the end only if no later ratio can reach 1. Small means beside the slope:
+            # the leading 1 of the value could hide a series that is tiny here and huge near x = 1.
+            small = abs(term) < negligible * abs(slope) and c + n > 0
+            if small and abs(x) * max(abs(a + n) / (n + 1), _ONE) * max(abs(b + n) / (c + n), _ONE) < 0.9:
                 break
         return value, slope
 
@@ -96,7 +100,7 @@ class _Series:
             return self.from_zero(a, b, c, x)
         left = Decimal("0.5")
         value, slope = self.from_zero(a, b, c, left)
-        negligible = Decimal(1).scaleb(-decimal.getcontext().prec)
+        negligible = _ONE.scaleb(-decimal.getcontext().prec)
         may_grow_until = abs(a) + abs(b) + abs(c)
         while left > gap:
             # Each hop is a Taylor series, whose terms follow from x(1-x)F'' + (c - (a+b+1)x)F' = abF.
@@ -105,7 +109,7 @@ class _Series:
             factor, drift, bend = hop / (x * left), c - (a + b + 1) * x, left - x
             older, old, n = value, slope * hop, 0
             value, slope = older + old, old
-            while n < may_grow_until or abs(older) + abs(old) > negligible * (abs(value) + abs(slope)):
+            while n < may_grow_until or abs(older) + abs(old) > negligible * abs(slope):
                 self.spend()
                 new = ((a + n) * (b + n) * hop * older / (n + 1) - (bend * n + drift) * old) * factor
                 slope += new

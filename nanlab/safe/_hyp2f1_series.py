@@ -19,11 +19,13 @@ def evaluate(point: Tensor, with_slopes: bool, tolerance: float) -> tuple[Tensor
     settled = torch.zeros_like(z, dtype=torch.bool)
     # The series needs about 40 / (1 - z) terms, and Pfaff's form about 40 * (1 - z).
     slowest = MAX_TERMS / 40
-    regular = ~((c <= 0) & (c == c.round()))
+    regular = ~((c <= 0) & (c == c.round()) | point.isnan().any(0))
     ends = ((point[:2] <= 0) & (point[:2] == point[:2].round())).any(0) & (not with_slopes)
+    # Its terms also fall like n**(a + b - c - 1), which is enough on its own when c is large.
+    direct = ends | (z > -0.5) & ((1 - z > 1 / slowest) | (c - a - b > 10))
     negative = (z < 0) & (1 - z < slowest)
     smaller, larger = torch.minimum(a, b), torch.maximum(a, b)
-    for applies, pivot in [(ends | (z > -0.5) & (1 - z > 1 / slowest), None), (negative, larger), (negative, smaller)]:
+    for applies, pivot in [(direct, None), (negative, larger), (negative, smaller)]:
         for index in (applies & regular & ~settled).nonzero().flatten().split(_BLOCK // 32):
             if len(index) == 0:
                 continue

@@ -6,7 +6,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from nanlab.safe._inputs import describe, require_mask
+from nanlab.safe._inputs import as_floats, describe, require_mask
 
 Branch = Callable[..., Tensor | float]
 
@@ -39,6 +39,12 @@ def piecewise(
     cases = list(cases)
     _check(cases, otherwise)
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+    # Broadcasting gives a 0-dim operand dimensions, and with them a say in the dtype that it should not have.
+    operands = tuple(
+        as_floats(x, *floats)[0] if isinstance(x, Tensor) and not x.ndim and x.is_floating_point() else x
+        for x in operands
+    )
     conditions = torch.broadcast_tensors(*(condition for condition, _ in cases), *tensors)[: len(cases)]
     shape, device = conditions[0].shape, conditions[0].device
     flat = [x.expand(shape).reshape(-1) if isinstance(x, Tensor) else x for x in operands]
@@ -50,6 +56,8 @@ def piecewise(
         unclaimed = unclaimed ^ chosen
         index = chosen.nonzero().squeeze(1)
         if len(index):
+            if branch is None:
+                raise ValueError(f"{len(index)} of {len(chosen)} elements match no condition, and `otherwise` is None")
             # Select first, then compute: what a branch never sees, its backward cannot turn into NaN.
             selected = [x.gather(0, index) if isinstance(x, Tensor) else x for x in flat]
             pieces.append((index, _call(branch, selected, len(index))))
@@ -76,9 +84,7 @@ def _check(cases: list[tuple[Tensor, Branch]], otherwise: Branch | None) -> None
             )
 
 
-def _call(branch: Branch | None, selected: list[Tensor | float], count: int) -> Tensor | float:
-    if branch is None:
-        raise ValueError(f"{count} elements match no condition, and there is no `otherwise` branch")
+def _call(branch: Branch, selected: list[Tensor | float], count: int) -> Tensor | float:
     rule = "a branch must be elementwise and take every non-scalar tensor as an operand"
     try:
         value = branch(*selected)

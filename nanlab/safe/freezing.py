@@ -30,7 +30,7 @@ def frozen(optimizer: Optimizer, masks: Mapping[Tensor, Tensor]) -> Iterator[Non
     >>> w.tolist()
     [0.25, -inf]
     """
-    masks = _checked(optimizer, masks)
+    indices = _indices(optimizer, masks)
     saved: dict[Tensor, dict[str, Tensor]] = {}
 
     def entries(parameter: Tensor) -> dict[str, Tensor]:
@@ -42,22 +42,24 @@ def frozen(optimizer: Optimizer, masks: Mapping[Tensor, Tensor]) -> Iterator[Non
         }
 
     def save(*_: object) -> None:
-        for parameter in masks:
-            saved[parameter] = {name: value.clone() for name, value in entries(parameter).items()}
+        for parameter, index in indices.items():
+            saved[parameter] = {name: value.take(index) for name, value in entries(parameter).items()}
 
     def restore(*_: object) -> None:
-        for parameter, mask in masks.items():
+        for parameter, index in indices.items():
             for name, value in entries(parameter).items():
-                # State born in this step starts at 0, except Rprop's step size, which its first step leaves alone.
-                before = saved[parameter].get(name, value if name == "step_size" else 0)
-                # Copy, never subtract the update: -inf under weight decay has already become NaN.
-                value.copy_(torch.where(mask, before, value))
+                if name in saved[parameter]:
+                    # Copy back, never subtract the update: -inf under weight decay has already become NaN.
+                    value.put_(index, saved[parameter][name])
+                elif name != "step_size":
+                    # State born in this step starts at 0, except Rprop's step size, which is still untouched.
+                    value.put_(index, value.new_zeros(len(index)))
 
     with optimizer.register_step_pre_hook(save), optimizer.register_step_post_hook(restore):
         yield
 
 
-def _checked(optimizer: Optimizer, masks: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+def _indices(optimizer: Optimizer, masks: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
     if isinstance(optimizer, _NOT_ELEMENTWISE):
         raise TypeError(f"frozen needs an optimizer that updates each entry on its own, got {type(optimizer).__name__}")
     owned = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
@@ -68,4 +70,4 @@ def _checked(optimizer: Optimizer, masks: Mapping[Tensor, Tensor]) -> dict[Tenso
         sizes = zip(reversed(mask.shape), reversed(parameter.shape), strict=False)
         if mask.ndim > parameter.ndim or any(size not in (1, full) for size, full in sizes):
             raise ValueError(f"a mask of shape {tuple(mask.shape)} does not broadcast to {describe(parameter)}")
-    return {parameter: mask.to(parameter.device) for parameter, mask in masks.items()}
+    return {x: mask.expand_as(x).flatten().nonzero().flatten().to(x.device) for x, mask in masks.items()}

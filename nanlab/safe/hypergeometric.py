@@ -18,7 +18,7 @@ def hyp2f1(a: Tensor | float, b: Tensor | float, c: Tensor | float, z: Tensor | 
     Raises ValueError at a pole, outside the domain, or where the cap on work leaves no trustworthy answer.
 
     >>> print(f"{safe.hyp2f1(2.0, 3.0, 4.0, -0.5):.5f}")
-    0.53768
+    0.53767
     """
     return _evaluate(a, b, c, z, in_logs=False)[1]
 
@@ -28,7 +28,7 @@ def log_hyp2f1(a: Tensor | float, b: Tensor | float, c: Tensor | float, z: Tenso
 
     >>> sign, log_abs = safe.log_hyp2f1(300.0, 400.0, 3.0, 0.9)
     >>> print(f"{sign:.0f} {log_abs:.1f}")
-    1 2043.4
+    1 2048.0
     """
     return _evaluate(a, b, c, z, in_logs=True)
 

@@ -1,6 +1,5 @@
 """Sums of probabilities that are stored as logs, where -inf means impossible."""
 
-from collections.abc import Sequence
 from math import inf
 from typing import Any
 
@@ -11,7 +10,7 @@ from nanlab.safe._inputs import as_floats, widen
 from nanlab.safe._scans import previous, running_sum
 
 
-def logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+def logsumexp(x: Tensor, dim: int | tuple[int, ...], keepdim: bool = False) -> Tensor:
     """log(sum(exp(x))) over `dim`. A row of -inf, or an empty one, gives -inf and gradient 0.
 
     Entries at +inf share their row's gradient equally. A NaN makes its row and that row's gradient NaN.
@@ -73,7 +72,8 @@ def logaddexp(a: Tensor | float, b: Tensor | float) -> Tensor:
     [1.0, 0.0]
     """
     a, b = as_floats(a, b)
-    return _LogAddExp.apply(*torch.broadcast_tensors(widen(a), widen(b).view(b.shape))).to(a.dtype)
+    shape = torch.broadcast_tensors(a, b)[0].shape
+    return _LogAddExp.apply(widen(a).expand(shape), widen(b).expand(shape)).to(a.dtype)
 
 
 class _LogAddExp(torch.autograd.Function):
@@ -91,6 +91,7 @@ class _LogAddExp(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         a, b = ctx.saved_tensors
         # Equal infinities have no difference; call it 0, so that they share, and share nothing at -inf.
-        gap = (a - b).masked_fill_(torch.minimum(a, b).isposinf() | (empty := torch.maximum(a, b).isneginf()), 0)
+        empty = torch.maximum(a, b).isneginf()
+        gap = (a - b).masked_fill_(empty | torch.minimum(a, b).isposinf(), 0)
         grad = grad.masked_fill(empty, 0)
         return grad * gap.sigmoid(), grad * gap.neg().sigmoid()

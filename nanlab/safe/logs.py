@@ -1,6 +1,5 @@
 """Logs of probabilities that may be exactly zero."""
 
-from collections.abc import Sequence
 from math import inf
 from typing import Any
 
@@ -46,7 +45,7 @@ class _Log(torch.autograd.Function):
         return _divide_used(grad, x)
 
 
-def log_normalize(weights: Tensor, dim: int | Sequence[int] = -1) -> Tensor:
+def log_normalize(weights: Tensor, dim: int | tuple[int, ...] = -1) -> Tensor:
     """log(weights / weights.sum(dim)). A zero weight gives -inf, and still gets its gradient through the sum.
 
     A row of zeros is -inf throughout. As with `log`, the gradient is exact where the loss ignores
@@ -63,7 +62,7 @@ def log_normalize(weights: Tensor, dim: int | Sequence[int] = -1) -> Tensor:
     return _LogNormalize.apply(widen(weights), dim).to(weights.dtype)
 
 
-def _total(weights: Tensor, dim: int | Sequence[int]) -> tuple[Tensor, Tensor]:
+def _total(weights: Tensor, dim: int | tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The sum as total * unit, since it can overflow where no weight does."""
     peak = weights.detach().amax(dim, keepdim=True)
     unit = torch.where((peak > 1) & (peak < inf), peak, 1)
@@ -76,7 +75,7 @@ class _LogNormalize(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(weights: Tensor, dim: int | Sequence[int]) -> Tensor:
+    def forward(weights: Tensor, dim: int | tuple[int, ...]) -> Tensor:
         total, unit = _total(weights, dim)
         share = (weights / unit).div_(total)
         # A difference of logs loses digits, so keep it for the shares that are too small for a float.
@@ -84,7 +83,7 @@ class _LogNormalize(torch.autograd.Function):
         return torch.where(underflows, weights.log().sub_(total.log() + unit.log()), share.log_())
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, int | Sequence[int]], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int | tuple[int, ...]], output: Tensor) -> None:
         weights, ctx.dim = inputs
         ctx.save_for_backward(weights)
 

@@ -12,7 +12,9 @@ from nanlab.safe._scans import previous, running_sum, times_power_of_two
 def cumprod(x: Tensor, dim: int) -> Tensor:
     """The running product along `dim`. An overflow that the loss does not use leaves the gradient right.
 
-    An output or a gradient is infinite only if its true value is out of range, whatever came before it.
+    Products that stray far from 1 move to float64, and then to a mantissa and a separate exponent,
+    so one that comes back into range, or meets a zero, has its true value and gradient. An inf
+    or NaN factor that the loss does use makes the other used factors' gradients inf or NaN.
 
     >>> x = torch.tensor([3.4e38, 2.0], requires_grad=True)
     >>> safe.cumprod(x, 0)[0].backward()
@@ -23,14 +25,18 @@ def cumprod(x: Tensor, dim: int) -> Tensor:
     products = widen(x).cumprod(dim)
     if x.ndim == 0 or x.numel() == 0 or _well_in_range(products):
         return products.to(x.dtype)
-    return _Cumprod.apply(x.double().movedim(dim, -1)).movedim(-1, dim).to(x.dtype)
+    wide = x.double()
+    # torch copes with zeros, as long as the factors around them stay in range.
+    if _well_in_range(wide.detach().masked_fill(x == 0, 1).cumprod(dim)):
+        return wide.cumprod(dim).to(x.dtype)
+    return _Cumprod.apply(wide.movedim(dim, -1)).movedim(-1, dim).to(x.dtype)
 
 
 def _well_in_range(products: Tensor) -> bool:
     """Whether torch's backward, which multiplies each product by its gradient, has room to spare."""
     if torch.compiler.is_compiling():
         return False
-    sizes, limit = products.detach().abs(), torch.finfo(products.dtype).max ** 0.5
+    sizes, limit = products.detach().abs(), torch.finfo(products.dtype).max ** (1 / 3)
     try:
         return 1 / limit < sizes.amin().item() and sizes.amax().item() < limit
     except RuntimeError:  # vmap does not let Python look at values
@@ -57,7 +63,7 @@ class _Cumprod(torch.autograd.Function):
         result = _gradient(x.detach().where(needed, 1), grad.detach())
         if torch.is_grad_enabled():
             # For second derivatives, add a zero that has the slopes of the same formula in plain float64.
-            x = x.where(needed | x.detach().cumprod(-1).isfinite(), 1)
+            x = x.where(needed | x.detach().masked_fill(x == 0, 1).cumprod(-1).isfinite(), 1)
             plain = previous(x.cumprod(-1), 1) * _horner(grad, x)
             result = result + (plain - plain.detach()).where(plain.isfinite(), 0)
         return result
