@@ -17,7 +17,7 @@ ADVICE = {
     "branch": "safe.where, which keeps the elements that a branch does not own out of it (lesson 3)",
     "missing": "drop or fill the missing values before computing with them; for a loss, safe.masked_mse (lesson 4)",
     "cumprod": "safe.cumprod, whose gradient ignores an overflow that the loss does not use (lesson 5)",
-    "float32": "compute this step in float32, outside autocast (lesson 6)",
+    "float32": "keep the tensors of this step in float32, outside autocast (lesson 6)",
     "optimizer": "keep the weights and the optimizer's state in float32 (lesson 6)",
     "log-exp": "stay in log space: F.softplus for log(1 + exp(x)), logsumexp for the log of a sum of exp (lesson 1)",
     "exp-ratio": "torch.softmax or torch.sigmoid, which never form the large exponential",
@@ -50,7 +50,15 @@ def _kind(fault: Fault, clues: Clues) -> str | None:
         return "optimizer" if place.op.endswith(".step") else "float32"
     if any(evidence and evidence.dead_row for evidence in (clues.evidence, origin and origin.evidence)):
         return "dead-row"
-    if place.composite or fault.birth.order > 1 or fault.birth.inner or fault.birth.source != "computed":
+    if clues.evidence is not None and clues.evidence.dtype.is_complex:
+        return None
+    if (
+        place.composite
+        or not place.seen
+        or fault.birth.order > 1
+        or fault.birth.inner
+        or fault.birth.source != "computed"
+    ):
         return None  # the operation is not one that the user can swap
     return _for_logs(fault, clues) or _for_unused(clues) or _for_operation(fault, clues)
 
@@ -121,7 +129,7 @@ def _for_operation(fault: Fault, clues: Clues) -> str | None:
         divisor = call.operands[-1].call if call.operands else None
         return "empty-mean" if divisor and divisor.name in ("sum", "count_nonzero", "norm", "vector_norm") else None
     if op in ("cross_entropy", "nll_loss") and not clues.backward and call.recipe and len(call.operands) == 2:
-        labels, ignored = call.operands[1].tensor(), call.recipe[2].get("ignore_index")
+        labels, ignored = call.operands[1].tensor(), call.recipe[2].get("ignore_index", -100)
         return "all-ignored" if labels is not None and bool((labels == ignored).all()) else None
     if op in ("std", "var") and not clues.backward and call.operands and call.results:
         return "one-sample" if math.prod(call.operands[0].shape) == math.prod(call.results[0].shape) > 0 else None

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from nanlab.tracing import internals, marks, ops
-from nanlab.tracing.elements import Index, Kind, can_be_bad, describe, first_true, kinds_in, number, unravel
+from nanlab.tracing.elements import Index, Kind, can_be_bad, describe, first_true, kinds_in, mask_of, number, unravel
 from nanlab.tracing.invocation import Invocation
 from nanlab.tracing.marks import Ledger, Mark
 
 GRADIENT = "incoming gradient"
 _MAX_ELEMENTS = 1 << 14
+_COPIES = ops.CASTS | {"copy"}
 _FORMS = {
     "rsub": "{1} - {0}",
     "reciprocal": "1 / {0}",
@@ -56,6 +57,7 @@ class Evidence:
     columns: tuple[Tensor | Number, ...] | None = None  # each operand at those positions; None if fused
     gradients: Tensor | None = None
     summary: tuple[str, ...] = ()
+    term: str | None = None  # in a matrix product, the factors of a term that is not finite
     replayed: bool = True
     dead_row: bool = False  # a softmax whose whole row was -inf
     fed_by: "Evidence | None" = None  # the kernel of the same call that made its inf operand
@@ -68,7 +70,7 @@ class Evidence:
         operands = tuple(c[row].item() if isinstance(c, Tensor) else c for c in self.columns)
         texts = [_operand(x, self.kernel, first=i == 0) for i, x in enumerate(operands)]
         worded = [f"{role} {text}".strip() for role, text in zip(self.roles, texts, strict=True)]
-        name = str(self.dtype).removeprefix("torch.") if self.kernel in (*ops.CASTS, "copy") else self.kernel
+        name = str(self.dtype).removeprefix("torch.") if self.kernel in _COPIES else self.kernel
         form = _FORMS.get(name) or f"{name}({', '.join(['{}'] * len(texts))})"
         gradient = None if self.gradients is None else self.gradients[row].item()
         index = unravel(int(self.positions[row]), self.shape)
@@ -107,6 +109,7 @@ class Replay:
     outer: Callable[[Tensor], list[Mark]]  # the marks that a tensor has in the real run
     roles: dict[int, str]  # by storage
     gradients: list[Tensor] = field(default_factory=list)
+    worded: bool = True  # whether the arithmetic names the roles
     _ledger: Ledger = field(default_factory=Ledger)
     _causes: list[_Cause] = field(default_factory=list)
     _seen: dict[int, Tensor] = field(default_factory=dict)  # keeps each alive, so that no key is used twice
@@ -133,7 +136,10 @@ class Replay:
         kind: Kind = "nan" if cmath.isnan(result[index].item()) else "inf"
         here = [m for m in self._ledger.read(result) if m.kind == kind and (m.where is None or m.where[index])]
         causes = [cause for n, cause in enumerate(self._causes) if marks.births_in(here) >> n & 1]
-        return next((cause.evidence for cause in causes if cause.evidence), None)
+        evidence = next((cause.evidence for cause in causes if cause.evidence), None)
+        if self.gradients and evidence and evidence.columns is None and evidence.fed_by and evidence.fed_by.columns:
+            return evidence.fed_by  # the gradient was already lost there, in plain sight
+        return evidence
 
     def _kernel(self, name: str, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if torch.is_grad_enabled():  # a checkpoint is rebuilding its saved tensors
@@ -149,14 +155,17 @@ class Replay:
             return returned  # a view
         uses_gradient = not self.gradients or bool(keys & self._from_gradient)
         rerun = None if call.is_pointwise else lambda given: [t for t in call.prepare(given)() if can_be_bad(t)]
-        for result, (own, births) in zip(results, marks.follow(call.before, before, results, rerun), strict=True):
+        outcomes = marks.follow(call.before, before, results, rerun, call.name in ops.PARTIAL)
+        for nth, (result, (own, births)) in enumerate(zip(results, outcomes, strict=True)):
             key = internals.storage_key(result)
             self._seen[key] = result
+            if call.name in (*_COPIES, "clone") and can_be_bad(call.operands[-1]):
+                self.roles[key] = self.roles.get(internals.storage_key(call.operands[-1]), "")
             if uses_gradient:
                 self._from_gradient.add(key)
-                self._note_meetings(call, result, own)
+                self._note_meetings(call, nth, result, own)
             for kind, born in births:
-                bit, evidence = 1 << len(self._causes), self._evidence(call, result, born)
+                bit, evidence = 1 << len(self._causes), self._evidence(call, nth, result, born)
                 fed = marks.sources(call.before, before, first_true(born), result, call.is_pointwise)
                 for cause in (cause for n, cause in enumerate(self._causes) if fed >> n & 1):
                     evidence.origins |= cause.outside or (cause.evidence.origins if cause.evidence else 0)
@@ -178,15 +187,15 @@ class Replay:
                 self._causes.append(_Cause(None, mark.births))
         self._ledger.write(tensor, own)
 
-    def _note_meetings(self, call: Invocation, result: Tensor, own: list[Mark]) -> None:
+    def _note_meetings(self, call: Invocation, nth: int, result: Tensor, own: list[Mark]) -> None:
         """A saved inf or NaN does its harm where the gradient first meets it."""
         for mark in own:
             for n, cause in enumerate(self._causes):
                 if mark.births >> n & 1 and cause.evidence is None:
-                    cause.evidence = self._evidence(call, result, mark.spelled_out(result) != 0)
+                    cause.evidence = self._evidence(call, nth, result, mark.spelled_out(result) != 0)
                     cause.evidence.origins = cause.outside
 
-    def _evidence(self, call: Invocation, result: Tensor, born: Tensor) -> Evidence:
+    def _evidence(self, call: Invocation, n: int, result: Tensor, born: Tensor) -> Evidence:
         positions = born.reshape(-1).nonzero()[:_MAX_ELEMENTS, 0]
 
         def column(tensor: Tensor) -> Tensor:
@@ -194,30 +203,53 @@ class Replay:
 
         evidence = Evidence(call.name, result.dtype, tuple(result.shape), positions, column(result))
         roles = [self.roles.get(internals.storage_key(t), "") if internals.has_memory(t) else "" for t in call.operands]
-        if call.name in (*ops.CASTS, "copy"):
-            evidence.roles, evidence.columns = (roles[-1],), (column(call.before[-1]),)
-        elif call.is_pointwise or call.name in _FORMS and "out" not in call.kwargs:
-            tensors = iter(zip(roles, call.before, strict=True))
-            pairs = [next(tensors) if isinstance(arg, Tensor) else ("", arg) for arg in call.args]
-            pairs = [(role, x) for role, x in pairs if isinstance(x, Tensor | int | float | complex)]
-            evidence.roles = tuple(role for role, _ in pairs)
+        if call.name in _COPIES or (call.name in ops.POINTWISE or call.name in _FORMS) and "out" not in call.kwargs:
+            pairs = _arguments(call, roles, n)[-1 if call.name == "copy" else 0 :]
+            evidence.roles = tuple(role if self.worded else "" for role, _ in pairs)
             evidence.columns = tuple(column(x) if isinstance(x, Tensor) else x for _, x in pairs)
         else:
             evidence.summary = summarise(roles, call.before)
+            index = unravel(int(positions[0]), evidence.shape)
             if call.name in ops.SOFTMAXES:
-                rows = call.before[0].isneginf().all(call.args[1], keepdim=True)
-                evidence.dead_row = bool(column(rows)[0])
-        if len(self.gradients) == 1 and _broadcasts(self.gradients[0], result):
-            evidence.gradients = column(self.gradients[0])
+                evidence.dead_row = bool(
+                    call.before[0].isneginf().all(call.args[1], keepdim=True).expand_as(born)[index]
+                )
+            elif call.name in ops.PRODUCTS and all(map(can_be_bad, call.before)):
+                evidence.term = _bad_term(roles[-2:] if self.worded else ["", ""], *call.before[-2:], index)
+        gradients = [t for role, t in zip(roles, call.before, strict=True) if role == GRADIENT] or self.gradients
+        if len(gradients) == 1 and _broadcasts(gradients[0], result):
+            evidence.gradients = column(gradients[0])
         return evidence
 
 
+def _arguments(call: Invocation, roles: list[str], n: int) -> list[tuple[str, Tensor | Number]]:
+    """The numbers and tensors, each with its role, from which a pointwise kernel computes its nth result."""
+    given = {id(t): (role, before) for t, role, before in zip(call.operands, roles, call.before, strict=True)}
+    args = [arg[n] if isinstance(arg, list | tuple) else arg for arg in call.args]  # lists are foreach's
+    pairs = [given.get(id(arg), ("", arg)) for arg in args[: 3 if call.name.startswith("addc") else None]]
+    return [(role, x) for role, x in pairs if isinstance(x, Tensor | int | float | complex) and not isinstance(x, bool)]
+
+
+def _bad_term(roles: list[str], left: Tensor, right: Tensor, index: Index) -> str | None:
+    """The first product that is not finite among those summed into one element of a matrix product."""
+    row = left[index[: left.dim() - 1]]
+    column = right if right.dim() == 1 else right[(*index[:-2], slice(None), index[-1])]
+    bad = mask_of("any", row) | mask_of("any", column)
+    if not bad.any():
+        return None
+    factors = [factor[first_true(bad)].item() for factor in (row, column)]
+    return " * ".join(f"{role} {number(x)}".strip() for role, x in zip(roles, factors, strict=True))
+
+
 def _broadcasts(tensor: Tensor, result: Tensor) -> bool:
-    return tensor.shape == result.shape or tensor.numel() == 1 and tensor.dim() <= result.dim()
+    sizes = zip(reversed(tensor.shape), reversed(result.shape), strict=False)
+    return tensor.dim() in (0, result.dim()) and all(own in (1, size) for own, size in sizes)
 
 
 def summarise(roles: list[str], operands: list[Tensor]) -> tuple[str, ...]:
-    shown = [(role, t) for role, t in zip(roles, operands, strict=True) if internals.has_memory(t)][:4]
+    shown = [(role, t) for role, t in zip(roles, operands, strict=True) if internals.has_memory(t)]
+    if len(shown) > 3:
+        shown = sorted(shown, key=lambda pair: (not kinds_in(pair[1]), pair[0] != GRADIENT))[:3]
     return tuple(f"{role or 'operand'}: {describe(tensor)}" for role, tensor in shown)
 
 

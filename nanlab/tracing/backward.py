@@ -42,12 +42,13 @@ class Backward:
         self.inner_hits: list[Hit] = []  # from the function's own autograd.grad, whose results may be only a step
         self.leaves: dict[Value, Tensor] = {}
         self.losses: list[tuple[Value, Tensor, list[Mark]]] = []  # what the function itself called backward on
-        self.spreaders: list[tuple[str, int]] = []  # (op, births): one bad element became several
-        self.converters: list[tuple[str, int]] = []  # an inf became NaN
+        self.spreaders: list[tuple[Call, int]] = []  # with the births: one bad element became several
+        self.converters: list[tuple[Call, int]] = []  # an inf became NaN
         self.spent: set[GraphNode] = set()
         self._pending: dict[Port, tuple[list[Mark], Tensor | None]] = {}
         self._second_order: set[GraphNode] = set()
         self._in_loss = 0  # births of a NaN that is known to have reached the loss
+        self._converted = 0  # births whose gradient is NaN by now
         self._stash: dict[int, tuple[Tensor, Tensor | None]] | None = None
 
     def graph(self, roots: Iterable[Tensor]) -> tuple[list[GraphNode], list[Tensor]]:
@@ -70,7 +71,7 @@ class Backward:
         keep = self.recorder.borrows_graph
         self._stash = {}
         try:
-            if any(is_checkpoint(function) for function in map(internals.function_class, nodes) if function):
+            if any(is_checkpoint(node.name()) for node in nodes):
                 # A re-entrant checkpoint refuses autograd.grad.
                 self._set_aside(leaves)
                 for leaf in leaves:
@@ -235,9 +236,10 @@ class Backward:
         def rerun(gradients: list[Tensor]) -> list[Tensor]:
             return _run_node(node, dict(zip(slots, gradients, strict=True)), len(incoming), outgoing)
 
+        doomed = call.births & self._in_loss if given else 0  # a saved NaN that is a finding already
         if python:
             inherited = [[] if r is None else self._left_by_python(node, r, handed_in) for r in results]
-        elif doomed := call.births & self._in_loss:  # its saved NaN is a finding already
+        elif doomed and (doomed == call.births or max(g.numel() for g in given) > marks.EXACT_SIZE):
             inherited = [[] if r is None else [Mark(handed_in | doomed, "any")] for r in results]
         else:
             inherited = marks.inherit("any", given, arrived, results, lambda g: self._again(lambda: rerun(g)))
@@ -253,6 +255,8 @@ class Backward:
                 if not python:
                     replay = replay or self._replay(call, given, arrived, rerun)
                     birth.evidence = replay.explain(n, result, birth.position)
+                elif call.meeting is not None:
+                    birth.evidence, birth.inner = call.meeting
                 self._finish(birth, given, result)
                 if value is not None and value.gradient is None and given and given[0].shape == value.shape:
                     value.gradient = given[0]
@@ -268,7 +272,7 @@ class Backward:
             return [Mark(handed_in, "any")] if handed_in else []
         # A saved inf or NaN that reaches the gradient is a birth of this node, as it is for a built-in one.
         saved = self.recorder.owners[node].births & ~(self._in_loss | handed_in)
-        return own if is_checkpoint(type(node)) else [mark for mark in own if mark.births & ~saved]
+        return own if is_checkpoint(node.name()) else [mark for mark in own if mark.births & ~saved]
 
     def _replay(self, call: Call, given: list[Tensor], arrived: list[list[Mark]], rerun: marks.Rerun) -> Replay:
         given = [g.masked_fill(mask_of("any", g), 0) if own else g for g, own in zip(given, arrived, strict=True)]
@@ -282,7 +286,7 @@ class Backward:
 
         try:
             return self._again(attempt)
-        except Exception:  # noqa: BLE001  Then nothing is explained, and the report shows the operands.
+        except Exception:  # then nothing is explained, and the report shows the operands.
             return Replay(self.recorder.ledger.read, roles)
 
     def _again(self, work: Callable[[], Any]) -> Any:
@@ -311,15 +315,13 @@ class Backward:
             birth.origins = call.births  # the saved tensor was a copy, which has no marks
 
     def _note_spread(self, call: Call, births: int, given: list[Tensor], result: Tensor, kinds: tuple) -> None:
-        if call.name in ops.SELECTIONS or call.name in ops.RESHAPES or not given:
+        if call.name in ops.SELECTIONS or call.name in ops.RESHAPES or is_checkpoint(call.name) or not given:
             return
         if result.numel() != given[0].numel() or call.name in ops.PRODUCTS | ops.SOFTMAXES or "norm" in call.name:
-            self.spreaders.append((call.place.op, births))
+            self.spreaders.append((call, births))
         if "nan" in kinds and births & ~self._converted and not any("nan" in kinds_in(g) for g in given):
-            self.converters.append((call.place.op, births))
+            self.converters.append((call, births))
         self._converted |= births if "nan" in kinds else 0
-
-    _converted = 0
 
     def _unexplained(self, source: str, call: Call, value: Value | None, gradient: Tensor) -> Mark:
         born = mask_of("any", gradient)

@@ -27,9 +27,15 @@ class Fault:
 
 class Blame:
     def __init__(
-        self, births: list[Birth], in_loss: list[Mark], hits: list[Hit], weights: list[tuple[Value, list[Mark]]]
+        self,
+        births: list[Birth],
+        in_loss: list[Mark],
+        hits: list[Hit],
+        weights: list[tuple[Value, list[Mark]]],
+        infinite_numbers: dict[float, str],
     ) -> None:
-        self.births = births
+        self.births, self._infinite_numbers = births, infinite_numbers
+        self.numbers: dict[Birth, str] = {}  # births that only read an infinite Python number given as an input
         self.faults: list[Fault] = []
         self.infinite_inputs: list[Birth] = []  # they made the loss infinite, which is no fault
         self._by_key: dict[Hashable, Fault] = {}
@@ -41,6 +47,7 @@ class Blame:
         self.faults.sort(key=lambda fault: fault.birth.bit)
         for fault in self.faults:
             fault.hits = [hit for hit in hits if births_in(hit.marks) & fault.births]
+            fault.hits = sorted({hit.leaf: hit for hit in fault.hits}.values(), key=lambda hit: hit.leaf.serial)
             fault.weights = [value for value, own in weights if births_in(own) & fault.births]
             key, phase = _key(fault.birth), fault.birth.phase
             alike = [birth for birth in self._each(fault.births) if birth.phase == phase and _key(birth) == key]
@@ -54,7 +61,9 @@ class Blame:
             birth
             for birth in self.births
             if not birth.bit & involved and birth.phase == "forward" and birth.source != "uninitialised"
-            if not birth.repeat and (birth.source == "data" or not birth.call.place.composite)
+            if _key(birth) not in self._by_key
+            and not birth.repeat
+            and (birth.source == "data" or not birth.call.place.composite)
         ]
 
     def _each(self, births: int) -> Iterable[Birth]:
@@ -73,7 +82,8 @@ class Blame:
             self._placed |= reached.bit
             origins = self._ancestry(birth)
             # A mask's -inf can feed two faults that have nothing else in common; an overflow or a NaN cannot.
-            keys = [_key(birth), *(_key(o) for o in origins if o.kind != "inf" or o.source == "computed")]
+            keys = [_key(o) for o in origins if o.kind != "inf" or o.source == "computed"]
+            keys += [] if any(origin.kind == "nan" for origin in origins) else [_key(birth)]
             known = (self._by_key.get(key) for key in (*keys, *map(_key, origins)))
             fault = next((fault for fault in known if fault is not None), None)
             if fault is None:
@@ -103,6 +113,11 @@ class Blame:
         """The input that an inf came from, even if code put it back with a mask that was read off that input."""
         if birth.source == "data":
             return birth
+        args = [*birth.call.recipe[1], *birth.call.recipe[2].values()] if birth.call.recipe else []
+        for arg in args:
+            if isinstance(arg, float) and arg in self._infinite_numbers:
+                self.numbers[birth] = self._infinite_numbers[arg]
+                return birth
         masks = [value for value in birth.call.operands if not value.dtype.is_floating_point]
         stack, seen = masks if birth.source == "constant" else [], set()
         while stack:

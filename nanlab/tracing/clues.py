@@ -9,9 +9,9 @@ from nanlab.tracing.arithmetic import Evidence, Reading
 from nanlab.tracing.blame import Fault
 from nanlab.tracing.elements import Index, unravel
 from nanlab.tracing.precision import Float64, LostDigits
-from nanlab.tracing.record import Birth, Call, Value
+from nanlab.tracing.record import Birth, Call
 
-Readers = dict[Value, list[Call]]
+Readers = dict[Call, list[Call]]  # the calls that use the results of each
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Clues:
 def gather(fault: Fault, readers: Readers) -> Clues:
     birth, call, evidence, origin = fault.birth, fault.call, fault.birth.evidence, fault.origin
     reading = evidence.read(fault.position if evidence.shape == birth.shape else None) if evidence else None
-    element = reading.index if reading else unravel(fault.position, birth.shape)
+    element = birth.carried_to if birth.carrier else unravel(fault.position, birth.shape)
+    element = reading.index if reading else element
     suspects = [evidence, evidence.fed_by if evidence else None, origin.evidence if origin else None]
     overflow = next((e for e in suspects if e and e.overflowed and not (origin and origin.source == "data")), None)
 
@@ -81,8 +82,7 @@ def _following(call: Call, readers: Readers) -> tuple[str, ...]:
     for current in queue:
         if len(queue) > 24:
             break
-        for result in current.results:
-            fresh = [reader for reader in dict.fromkeys(readers.get(result, ())) if reader not in seen]
-            seen.update(fresh)
-            queue += fresh
+        fresh = [reader for reader in dict.fromkeys(readers.get(current, [])[:24]) if reader not in seen]
+        seen.update(fresh)
+        queue += fresh
     return tuple(c.place.op if c.place.op.startswith("safe.") else c.name for c in queue[1:])

@@ -35,9 +35,10 @@ def kinds_in(tensor: Tensor) -> tuple[Kind, ...]:
         return ()
     if tensor.is_complex():
         return tuple(kind for kind in ("inf", "nan") if mask_of(kind, tensor).any())
-    if not math.isnan(tensor.amax().item()):
-        return ("inf",) if math.isinf(tensor.abs().amax().item()) else ()  # else only the sum overflowed
-    return ("inf", "nan") if math.isinf(tensor.abs().nan_to_num_(0, math.inf).amax().item()) else ("nan",)
+    largest = tensor.amax().item()
+    if math.isnan(largest):
+        return ("nan",) if math.isfinite(tensor.nansum().item()) or not tensor.isinf().any() else ("inf", "nan")
+    return ("inf",) if math.isinf(largest) or math.isinf(tensor.amin().item()) else ()  # else only the sum overflowed
 
 
 def mask_of(kind: Kind, tensor: Tensor) -> Tensor:
@@ -115,7 +116,9 @@ def describe(tensor: Tensor) -> str:
         finite = tensor[tensor.isfinite()] if counts.zero + counts.finite < tensor.numel() else tensor
         parts.append(f"from {number(finite.min().item())} to {number(finite.max().item())}")
     parts += [f"{n} {name}" for n, name in ((counts.posinf, "inf"), (counts.neginf, "-inf"), (counts.nan, "NaN")) if n]
-    return ", ".join([f"{list(tensor.shape)} {dtype_name(tensor.dtype)}", *parts])
+    if counts.zero + counts.finite < tensor.numel():
+        parts.append(f"first at {list(unravel(first_true(mask_of('any', tensor)), tuple(tensor.shape)))}")
+    return ", ".join([f"shape {list(tensor.shape)}", dtype_name(tensor.dtype), *parts])
 
 
 def _nested(values: list | float) -> str:

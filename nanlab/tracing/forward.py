@@ -16,7 +16,7 @@ from nanlab.tracing.internals import GraphNode, Port
 from nanlab.tracing.invocation import Invocation, substitute
 from nanlab.tracing.marks import Ledger, Mark, births_in
 from nanlab.tracing.names import Names
-from nanlab.tracing.places import Locator, Place
+from nanlab.tracing.places import COMPILED, Locator, Place, function_name, is_checkpoint
 from nanlab.tracing.record import Birth, Call, Value, members
 
 # Values are kept for the picture only within these limits, so that memory stays near that of a plain step.
@@ -34,6 +34,8 @@ class Watcher(TorchFunctionMode):
         self.recorder, self.run_backward, self.inside = recorder, run_backward, inside
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # this method must not become part of a compiled graph
+            return func(*args, **(kwargs or {}))
         kwargs, name = kwargs or {}, ops.raw_name(func)
         if name is None or internals.inside_transform():
             return func(*args, **kwargs)
@@ -59,22 +61,27 @@ class Recorder:
         self._all_values: list[Value] = []
         self._large: list[Value] = []
         self._pinned: set[tuple[int, int]] = set()
+        self._compiled: Place | None = None  # the last call of compiled code
         self._serial = 0
         self._uncarried = 0  # the births of NaN data that has not yet spoiled a result
 
     def close(self) -> None:
         """Let go of every tensor now: the records refer to each other, and would wait for the garbage collector."""
         self.locator.close()
-        self.ledger.clear()
+        for table in (self.ledger, self.owners, self.ports, self.boundaries):
+            table.clear()
         for value in self._all_values:
             value.held = value.gradient = None
         for birth in self.births:
             birth.evidence = None
 
     def observe(self, name: str, func: Any, args: tuple, kwargs: dict[str, Any], inside: Call | None) -> Any:
+        call = self.new_call(ops.parse(name)[0], inside)
+        if COMPILED in (call.group.op, inside and inside.name):  # its buffers are filled out of sight
+            self._compiled = self._compiled if inside else call.group
+            return func(*args, **kwargs)
         with internals.unwatched():
             invocation = Invocation(name, func, args, kwargs)
-            call = self.new_call(invocation.name, inside)
             call.operands += [self.value_of(tensor, call) for tensor in invocation.operands]
             before = [self.ledger.read(tensor) for tensor in invocation.operands]
             if invocation.targets:
@@ -212,20 +219,24 @@ class Recorder:
 
         rerun = None if invocation.is_pointwise and len(results) == 1 else lambda given: invocation.prepare(given)()
         replay = None
-        outcomes = marks.follow(invocation.before, before, results, rerun)
+        outcomes = marks.follow(invocation.before, before, results, rerun, call.name in ops.PARTIAL)
         for n, (result, value, (own, births)) in enumerate(zip(results, values, outcomes, strict=True)):
             for mark in own:
                 for data in (self.births[n] for n in members(mark.births & self._uncarried)):
                     self._uncarried ^= data.bit
-                    data.carrier, replay = call, replay or self._replay(invocation)
+                    data.carrier, replay = call, replay or self._replay(invocation, call)
                     position = first_true(mark.spelled_out(result) != 0)
+                    data.carried_to = unravel(position, value.shape)
                     self._explain(data, replay.explain(n, result, position), invocation, result, position)
                     value.hold(depth=1)
+                if inside and not inside.meeting and call.name in ("mul", "div") and mark.births & inside.births:
+                    replay = replay or self._replay(invocation, call)
+                    inside.meeting = replay.explain(n, result, first_true(mark.spelled_out(result) != 0)), call.place
             for kind, born in births:
                 source = "constant" if _writes_constant(invocation, result) else "computed"
                 birth = self.add_birth(kind, source, call, value, result, born)
                 if source == "computed":
-                    replay = replay or self._replay(invocation)
+                    replay = replay or self._replay(invocation, call)
                     self._explain(birth, replay.explain(n, result, birth.position), invocation, result, birth.position)
                     if kind == "nan":
                         birth.origins = marks.sources(invocation.before, before, birth.position, result, rerun is None)
@@ -237,16 +248,16 @@ class Recorder:
                 value.births = births_in(own)
                 call.births |= value.births
 
-    def _replay(self, invocation: Invocation) -> Replay:
-        replay = Replay(lambda tensor: [], {})
+    def _replay(self, invocation: Invocation, call: Call) -> Replay:
+        replay = Replay(lambda tensor: [], {value.key: value.role() for value in call.operands}, worded=False)
         replay.attempt(invocation.prepare(invocation.before))
         return replay
 
     def _explain(
         self, birth: Birth, evidence: Evidence | None, invocation: Invocation, result: Tensor, position: int
     ) -> None:
-        operands = invocation.before
-        birth.evidence = evidence or unseen(invocation.name, [""] * len(operands), operands, result, position)
+        roles = [value.role() for value in (birth.carrier or birth.call).operands]
+        birth.evidence = evidence or unseen(invocation.name, roles, invocation.before, result, position)
 
     def _made_unseen(self, tensor: Tensor, value: Value | None, reader: Call) -> Value:
         """A tensor whose last step was no torch function: an autograd.Function, or work done before the trace."""
@@ -277,19 +288,30 @@ class Recorder:
         return value
 
     def _unseen_call(self, node: GraphNode, place: Place | None, reader: Call) -> Call:
-        function = internals.function_class(node)
-        name = function.__name__ if function else re.sub(r"Backward\d*$|.*::", "", node.name()).lower()
-        near = reader.place
-        self.borrows_graph |= function is None
-        place = place or Place(name, near.code, near.offset, near.line, near.module, assigns=False)
-        group = reader.group if reader.group is not reader.place or near.composite and function is None else place
-        call = Call(name, place, group, [], aside=reader.aside)
-        for child, slot in node.next_functions:
-            if (child, slot) in self.ports:
-                call.operands.append(self.ports[child, slot])
+        def guessed(node: GraphNode) -> Place:
+            function, near = internals.function_class(node), reader.place
+            name = function_name(function) if function else re.sub(r"Backward\d*$|.*::", "", node.name()).lower()
+            self.locator.met_compiled |= name == COMPILED
+            return Place(name, near.code, near.offset, near.line, near.module, assigns=False, seen=False)
+
+        place = place or guessed(node)
+        if place.op == COMPILED and self._compiled is not None:
+            place, self._compiled = self._compiled, None
+        inside_wrapper = reader.group is not reader.place or reader.place.composite and not place.seen
+        call = Call(place.op, place, reader.group if inside_wrapper else place, [], aside=reader.aside)
+        self.borrows_graph |= internals.function_class(node) is None
+        self.owners[node], stack = call, list(node.next_functions)
+        while stack:
+            child, _ = port = stack.pop()
+            if port in self.ports:
+                call.operands.append(self.ports[port])
             elif hasattr(child, "variable"):
                 call.operands.append(self.value_of(child.variable, call))
-        self.adopt(node, call)
+            elif child is not None and child not in self.owners:
+                earlier = guessed(child)
+                self.owners[child] = Call(earlier.op, earlier, call.group, [], aside=call.aside)
+                self.borrows_graph = True
+                stack += child.next_functions
         return call
 
     def _explain_rest(self, tensor: Tensor, value: Value, call: Call, source: str) -> None:
@@ -324,12 +346,12 @@ def _is_stale_view(tensor: Tensor) -> bool:
 def _writes_constant(invocation: Invocation, result: Tensor) -> bool:
     numbers = [x for x in (*invocation.args, *invocation.kwargs.values()) if isinstance(x, float)]
     if invocation.name in ("tensor", "as_tensor", "asarray", "new_tensor"):
-        return not invocation.operands
+        return not any(isinstance(arg, Tensor) for arg in invocation.args[invocation.name == "new_tensor" :])
     return invocation.name in ops.FILLS and not all(map(math.isfinite, numbers))
 
 
 def _move_into_backward(birth: Birth, inside: Call) -> None:
-    if inside.name.lower().count("checkpoint"):
+    if is_checkpoint(inside.name):
         birth.repeat = True
         return
     birth.inner = birth.call.place

@@ -56,7 +56,7 @@ def guard(
         (loss if scaler is None else scaler.scale(loss)).backward()
         loss = loss.detach()
         gradients = [p.grad for p in parameters]
-        if _all_finite([loss, *(readable(gradient) for gradient in gradients if gradient is not None)]):
+        if _all_finite([loss, *(g if g.layout is torch.strided else readable(g) for g in gradients if g is not None)]):
             return loss
 
         explained = False
@@ -79,9 +79,11 @@ def guard(
 
 def _all_finite(tensors: list[Tensor]) -> bool:
     """One host sync when all is well."""
-    device = tensors[0].device
-    totals = [t.sum() for t in tensors] if device.type == "cpu" else internals.norms(tensors)
-    if cmath.isfinite(torch.stack([total.to(device) for total in totals]).sum().item()):
+    if all(tensor.is_cpu for tensor in tensors):  # where sums are faster than norms
+        totals = [tensor.sum() for tensor in tensors]
+    else:
+        totals = [norm.to(tensors[-1].device) for norm in internals.norms(tensors)]
+    if cmath.isfinite(torch.stack(totals).sum().item()):
         return True
     return not any(map(kinds_in, tensors))  # a total of finite numbers can overflow
 

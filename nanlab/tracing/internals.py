@@ -100,6 +100,10 @@ def in_new_backward(work: Callable[[], T]) -> T:
     return results[0]
 
 
+def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers  # named_buffers(recurse=False) is ten times slower, which a guarded step would feel
+
+
 def norms(tensors: list[Tensor]) -> list[Tensor]:
     """The norm of each tensor, in few kernel launches."""
     return list(torch._foreach_norm(tensors))

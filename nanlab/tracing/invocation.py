@@ -55,7 +55,11 @@ class Invocation:
 
     @property
     def is_pointwise(self) -> bool:
-        return self.name in ops.POINTWISE and len(self.targets) <= 1 and "out" not in self.kwargs
+        return self.name in ops.POINTWISE and not self.is_foreach and "out" not in self.kwargs
+
+    @property
+    def is_foreach(self) -> bool:
+        return bool(self.args) and isinstance(self.args[0], list | tuple)
 
     def results(self, returned: Any) -> list[Tensor]:
         return self.targets or tensors_in((returned,))

@@ -159,33 +159,40 @@ def unexplained(kind: Kind, tensor: Tensor, marks: list[Mark]) -> Tensor | None:
 
 
 def inherit(
-    kind: Kind, operands: list[Tensor], marks: list[list[Mark]], results: list[Tensor | None], rerun: Rerun | None
+    kind: Kind,
+    operands: list[Tensor],
+    marks: list[list[Mark]],
+    results: list[Tensor | None],
+    rerun: Rerun | None,
+    partial: bool = False,
 ) -> list[list[Mark]]:
     """For each result (None: it has nothing of this kind), the marks that it gets from the operands.
 
-    With no `rerun` the operation is pointwise. Bad elements that stay unmarked were born in it.
+    With no `rerun` the operation is pointwise; a `partial` one can fail on finite numbers. Bad elements
+    that stay unmarked were born in it.
     """
     suspects = [(i, mark) for i, own in enumerate(marks) for mark in own if mark.kind == kind]
     if not suspects:
         return [[] for _ in results]
     everything = [Mark(births_in(mark for _, mark in suspects), kind, None, suspects[0][1].first_element())]
-    lone = len({mark.births for own in marks for mark in own}) == 1
-    if lone and max(operands[i].numel() for i, _ in suspects) > EXACT_SIZE and (rerun or _all_nan(operands, suspects)):
-        return [[] if result is None else everything for result in results]
+    if len({mark.births for own in marks for mark in own}) == 1:
+        large = not partial and max(operands[i].numel() for i, _ in suspects) > EXACT_SIZE
+        if large or any(mark.where is None and _all_bad(kind, operands[i]) for i, mark in suspects):
+            return [[] if result is None else everything for result in results]
     suspects = [(i, mark._replace(where=mark.spelled_out(operands[i]))) for i, mark in suspects]
     bad = [None if result is None else mask_of(kind, result) for result in results]
     try:
         if rerun is None:
-            found = [[] if b is None else [m._replace(where=m.where * b) for _, m in suspects] for b in bad]
+            found = [[] if b is None else [m._replace(where=b * m.spelled_out(b)) for _, m in suspects] for b in bad]
         else:
             found = _Experiment(kind, operands, suspects, bad, rerun).run()
-    except Exception:  # noqa: BLE001  The operation refused the stand-in values, so every suspect keeps the blame.
+    except Exception:  # the operation refused the stand-in values, so every suspect keeps the blame.
         return [[] if result is None else everything for result in results]
     return [_simplified(own, b) for own, b in zip(found, bad, strict=True)]
 
 
-def _all_nan(operands: list[Tensor], suspects: list[tuple[int, Mark]]) -> bool:
-    return any(mark.kind == "nan" and not operands[i].detach().nan_to_num(0.0).any() for i, mark in suspects)
+def _all_bad(kind: Kind, tensor: Tensor) -> bool:
+    return bool(mask_of(kind, tensor).all())
 
 
 def _simplified(marks: list[Mark], bad: Tensor | None) -> list[Mark]:
@@ -219,15 +226,15 @@ class _Experiment:
             everyone = births_in(Mark(births, self.kind) for births in causes)
             self.suspects, causes = [(i, everyone, where) for i, _, where in self.suspects], [everyone]
         inherited = [self._inherited(bad, anyway) for bad, anyway in zip(self.bad, self._bad_with(0), strict=True)]
-        reach = {cause: self._bad_with(cause) if len(causes) > 1 else inherited for cause in causes}
+        reach = {cause: self._bad_with(cause) for cause in causes if len(causes) > 1}
         found: list[list[Mark]] = [[] for _ in self.bad]
         for n, mask in enumerate(inherited):
             if mask is None:
                 continue
             # Some results need several causes at once, as logsumexp needs a whole row of -inf.
-            joint = mask & ~torch.stack([reach[cause][n] for cause in causes]).any(0)
+            joint = mask & ~torch.stack([own[n] for own in reach.values()]).any(0) if reach else mask
             for cause in causes:
-                reached = (reach[cause][n] & mask) | joint
+                reached = (reach[cause][n] & mask) | joint if reach else mask
                 if reached.any():
                     found[n].append(Mark(cause, self.kind, self._ancestors(cause, n, reached)))
         return found
@@ -278,7 +285,7 @@ def _made_finite(kind: Kind, tensor: Tensor) -> Tensor:
 
 
 def follow(
-    operands: list[Tensor], marks: list[list[Mark]], results: list[Tensor], rerun: Rerun | None
+    operands: list[Tensor], marks: list[list[Mark]], results: list[Tensor], rerun: Rerun | None, partial: bool
 ) -> list[tuple[list[Mark], list[tuple[Kind, Tensor]]]]:
     """For each result of a forward operation, its inherited marks and the elements of each kind born in it."""
     kinds = [kinds_in(result) for result in results]
@@ -287,7 +294,7 @@ def follow(
         holders = [result if kind in own else None for result, own in zip(results, kinds, strict=True)]
         if all(holder is None for holder in holders):
             continue
-        inherited = inherit(kind, operands, marks, holders, rerun)
+        inherited = inherit(kind, operands, marks, holders, rerun, partial)
         for holder, own, (kept, births) in zip(holders, inherited, outcome, strict=True):
             kept += own
             if holder is not None and (born := unexplained(kind, holder, own)) is not None:

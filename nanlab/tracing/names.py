@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
@@ -16,8 +17,11 @@ class Names:
     def __init__(self, fn: Callable[..., Any], inputs: tuple, kwargs: dict[str, Any]) -> None:
         self._tensors: dict[int, tuple[str, Tensor]] = {}
         self._roots: dict[int, tuple[str, nn.Module]] = {}
+        self.infinite_numbers: dict[float, str] = {}
         for name, item in _arguments(fn, inputs, kwargs):
             self._add(name, item, 3)
+            if isinstance(item, float) and math.isinf(item):
+                self.infinite_numbers[item] = name
         self._inputs = set(self._tensors)
         for name, item in _surroundings(fn):
             self._add(name, item, 1)
@@ -47,7 +51,7 @@ class Names:
         outer = [(n, r) for n, r in outer if any(id(m) in called for m in r.modules()) or _owns_any(r, used)]
         several = sum(next(root.parameters(), None) is not None for _, root in outer) > 1
         for name, root in outer:
-            prefix = name if several else ""
+            prefix = name if several or isinstance(root, nn.Sequential | nn.ModuleList) else ""  # "0.2" is no name
             for path, part in (*root.named_modules(prefix=prefix), *root.named_parameters(prefix=prefix)):
                 self._paths.setdefault(id(part), path or name)
             for path, buffer in root.named_buffers(prefix=prefix):

@@ -16,6 +16,8 @@ POINTWISE = frozenset(SYMBOLS) | _names("""
     expm1 gelu i0 i1 lerp lgamma log log10 log1p log2 logaddexp logit mish ndtri neg reciprocal rsqrt rsub sigmoid
     silu sin sinh softplus sqrt square tan tanh xlog1py xlogy
 """)
+# Those among them that have poles or a limited domain.
+PARTIAL = _names("acos acosh addcdiv asin atanh div erfinv log log10 log1p log2 logit pow reciprocal rsqrt sqrt xlogy")
 CASTS = _names("to _to_copy type type_as half bfloat16 float double")
 PRODUCTS = _names("matmul mm bmm mv dot addmm addmv baddbmm linear einsum")
 SUMS = _names("sum mean nansum nanmean")
@@ -37,7 +39,10 @@ SELECTIONS = BRANCHES | _names("""
     index select narrow gather index_select masked_select take take_along_dim nll_loss cross_entropy nansum nanmean
     triu tril diag diagonal
 """)
-RESHAPES = _names("view reshape flatten unflatten squeeze unsqueeze transpose permute t T mT contiguous clone detach")
+RESHAPES = _names("""
+    view view_as reshape flatten unflatten squeeze unsqueeze transpose permute t T mT contiguous clone detach chunk
+    split unbind cat stack real imag
+""")
 
 _TENSOR_VIEWS = _names("T mT H mH real imag data")
 _NOT_OPERATIONS = _names("""

@@ -3,6 +3,7 @@
 import bisect
 import dis
 import functools
+import inspect
 import linecache
 import re
 import sys
@@ -16,12 +17,12 @@ from torch import nn
 
 from nanlab.tracing.graph import Site
 
-Role = Literal["user", "library", "module", "composite", "safe", "function"]
+Role = Literal["user", "library", "module", "composite", "safe", "function", "compiled"]
 
 # A call into one of these is one step to its user, however many operations it runs.
 _COMPOSITE = ("torch.distributions", "torch.optim", "torch.nn.utils", "torch.nn.init", "torch.amp.grad_scaler")
 _LIBRARIES = ("torch.", "nanlab.tracing.", "contextlib.", "functools.", "copy.")
-_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+COMPILED = "torch.compile"
 
 
 @dataclass(eq=False, slots=True)
@@ -35,6 +36,7 @@ class Place:
     module: nn.Module | None
     composite: bool = False  # its operations are the library's business
     assigns: bool = True  # its result is what the user's expression gives
+    seen: bool = True  # if not, the line is only where its result was first used
     inf_read: int = 0  # for a composite, the births of every inf that it has read
 
     @property
@@ -86,21 +88,32 @@ def location(site: Site) -> str:
 
 def _role(frame: FrameType) -> Role:
     module, code = f"{frame.f_globals.get('__name__')}.", frame.f_code
-    if code is _APPLY:
-        return "function"
     if module.startswith("nanlab.safe."):
         return "safe"
     if module == "torch.nn.modules.module." and code.co_name == "_call_impl":
         return "module"
     if module.startswith(_COMPOSITE) and "<" not in code.co_qualname and code.co_name != "__get__":
         return "composite"
-    return "library" if module.startswith(_LIBRARIES) else "user"
+    if module == "torch._dynamo.eval_frame." and code.co_name == "compile_wrapper":
+        return "compiled"
+    generated = re.search(r"^<eval_with_key|codegen\(", code.co_filename)  # by torch.fx or torch.compile
+    return "library" if generated or module.startswith(_LIBRARIES) else "user"
+
+
+def _function_of(code: CodeType) -> str | None:
+    """The autograd.Function whose forward this is. Its `apply` has no frame, where torch writes that in C."""
+    if code.co_name != "forward" or code.co_varnames[:1] == ("self",):
+        return None
+    classes = torch.autograd.Function.__subclasses__()
+    for function in classes:
+        if getattr(inspect.unwrap(function.forward), "__code__", None) is code:
+            return function_name(function)
+        classes += function.__subclasses__()
+    return None
 
 
 def _composite_name(frame: FrameType, role: Role) -> str:
     name, variables = frame.f_code.co_name, frame.f_locals
-    if role == "function":
-        return variables["cls"].__name__
     if "self" in variables:
         owner = type(variables["self"]).__name__
         name = owner if name == "__init__" else f"{owner}.{name}"
@@ -112,11 +125,12 @@ class Locator:
 
     def __init__(self, root: FrameType) -> None:
         self._root: FrameType | None = root
-        self._roles: dict[int, tuple[Role, CodeType]] = {}  # by id, as a code object is slow to hash
-        self._open: dict[FrameType, Place] = {}  # the composite calls that were running at the last look
+        self._roles: dict[int, tuple[Role, str | None, CodeType]] = {}  # by id, as a code object is slow to hash
+        self._open: dict[tuple[Role, FrameType], Place] = {}  # the composite calls that were running at the last look
         self._last: tuple[FrameType | None, Place | None] = None, None
         self.outer_modules: dict[int, nn.Module] = {}
         self.user_frame: FrameType | None = None
+        self.met_compiled = False
 
     def close(self) -> None:
         self._root, self._open, self._last, self.user_frame = None, {}, (None, None), None
@@ -132,19 +146,21 @@ class Locator:
             return None
         user = roles.index("user")
         self.user_frame = stack[user][1]
+        self.met_compiled |= "compiled" in roles
         if "module" in roles:
             outer = stack[len(roles) - 1 - roles[::-1].index("module")][1].f_locals["self"]
             self.outer_modules[id(outer)] = outer
         previous, self._open = self._open, {}
 
         def enclosing(depth: int) -> Place:
-            role, frame = stack[depth]
-            if frame not in self._open:
-                self._open[frame] = previous.get(frame) or self._place(_composite_name(frame, role), stack, depth, True)
-            return self._open[frame]
+            role, frame = key = stack[depth]
+            if key not in previous:
+                name = self._roles[id(frame.f_code)][1] if role == "function" else None
+                previous[key] = self._place(name or _composite_name(frame, role), stack, depth, True)
+            return self._open.setdefault(key, previous[key])
 
         special = [depth for depth, role in enumerate(roles) if role in ("composite", "safe", "function")]
-        special = [depth for depth in special if "user" in roles[depth:] and not _is_checkpoint(*stack[depth])]
+        special = [depth for depth in special if "user" in roles[depth:]]
         inner = [depth for depth in special if depth < user]
         place = enclosing(inner[-1]) if inner else self._place(op, stack, 0, False)
         wrappers = [depth for depth in special if roles[depth] != "composite"]
@@ -164,8 +180,10 @@ class Locator:
         while frame is not None and (inside or not seen_user):
             known = self._roles.get(id(frame.f_code))
             if known is None:
-                known = self._roles[id(frame.f_code)] = _role(frame), frame.f_code
+                known = self._roles[id(frame.f_code)] = _role(frame), _function_of(frame.f_code), frame.f_code
             stack.append((known[0], frame))
+            if known[1] is not None and not is_checkpoint(known[1]):
+                stack.append(("function", frame))
             seen_user = seen_user or known[0] == "user"
             inside = inside and frame is not self._root
             frame = frame.f_back
@@ -178,10 +196,10 @@ class Locator:
         return Place(op, caller.f_code, caller.f_lasti, line, module, composite)
 
 
-def is_checkpoint(function: type) -> bool:
+def function_name(function: type) -> str:
+    return COMPILED if function.__name__ == "CompiledFunction" else function.__name__
+
+
+def is_checkpoint(function: str) -> bool:
     """A checkpoint runs the user's code again in backward, so the blame belongs inside it."""
-    return "checkpoint" in function.__name__.lower()
-
-
-def _is_checkpoint(role: Role, frame: FrameType) -> bool:
-    return role == "function" and is_checkpoint(frame.f_locals["cls"])
+    return "checkpoint" in function.lower()

@@ -59,7 +59,7 @@ class Float64:
         kwargs = dict(zip(kwargs, substitute(kwargs.values(), Value, supply), strict=True))
         try:
             result = (tensors_in([func(*args, **kwargs)]) or tensors_in(args))[call.results.index(value)]
-        except Exception:  # noqa: BLE001  Not every call takes float64 on the CPU.
+        except Exception:  # not every call takes float64 on the CPU.
             return None
         return result.cpu().double() if result.shape == value.shape else None
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nanlab.tracing import internals
 from nanlab.tracing.arithmetic import Evidence
-from nanlab.tracing.elements import Kind
+from nanlab.tracing.elements import Index, Kind
 from nanlab.tracing.places import Place
 
 
@@ -26,6 +26,7 @@ class Call:
     births: int = 0  # of every inf and NaN in its operands and results
     sent: dict["Value", int] = field(default_factory=dict)  # the births in the gradients that its backward gave
     aside: bool = False  # made during a backward pass
+    meeting: tuple[Evidence | None, Place] | None = None  # where its Python backward multiplied by a saved inf or NaN
 
 
 class Value:
@@ -63,6 +64,16 @@ class Value:
             return None
         return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, offset, self.shape, stride)
 
+    def role(self) -> str:
+        """What to call it in a list of operands."""
+        return self.variable() or self.name or ("parameter" if isinstance(self.source(), torch.nn.Parameter) else "")
+
+    def variable(self) -> str | None:
+        """The variable that the user assigned it to."""
+        if self.call is None or self not in self.call.results:
+            return None
+        return self.call.group.variable(0 if self.call.group.composite else self.call.results.index(self))
+
     def hold(self, depth: int = 0) -> None:
         """Keep the elements and the gradient, and those of the ancestors down to this depth."""
         self.held, self.wants_gradient = self.tensor(), True
@@ -87,6 +98,7 @@ class Birth:
     evidence: Evidence | None = None
     inner: Place | None = None  # the line inside a hand-written backward
     carrier: Call | None = None  # for data, the first call whose result it spoiled
+    carried_to: Index = ()  # and the element of that result
     repeat: bool = False  # a checkpoint made it a second time
     order: int = 1  # 2 in the backward of a backward
 

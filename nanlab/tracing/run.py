@@ -16,7 +16,7 @@ from nanlab.tracing.forward import Recorder, Watcher
 from nanlab.tracing.marks import Mark
 from nanlab.tracing.names import Names
 from nanlab.tracing.places import Locator
-from nanlab.tracing.record import Value
+from nanlab.tracing.record import Value, members
 from nanlab.tracing.result import Trace
 from nanlab.tracing.wording import Wording
 
@@ -41,8 +41,12 @@ def trace(fn: Callable[..., Any], /, *inputs: Any, **kwargs: Any) -> Trace:
     recorder = Recorder(locator, names)
     backward = Backward(recorder)
     try:
-        with Watcher(recorder, backward.run_theirs):
-            returned = fn(*inputs, **kwargs)
+        try:
+            with Watcher(recorder, backward.run_theirs):
+                returned = fn(*inputs, **kwargs)
+        except Exception as error:
+            _add_note(error, recorder, backward)
+            raise
         with internals.unwatched():
             loss, value, in_loss = _finish(returned, recorder, backward)
             with torch.no_grad():
@@ -96,16 +100,29 @@ def _finish(returned: Any, recorder: Recorder, backward: Backward) -> tuple[floa
     return float(loss.detach()), value, [*earlier, *marks]
 
 
-def _conclude(loss: float, value: Value, in_loss: list[Mark], recorder: Recorder, backward: Backward) -> Trace:
+def _settle_names(recorder: Recorder) -> None:
     sources = (operand.source() for call in recorder.calls for operand in call.operands if operand.call is None)
     recorder.names.settle(recorder.locator.outer_modules, set(map(id, sources)))
+
+
+def _add_note(error: Exception, recorder: Recorder, backward: Backward) -> None:
+    """Code often raises because of a NaN; if the last calls handled one, say where it came from."""
+    recent = (recorder.births[n] for call in recorder.calls[-8:] for n in members(call.births))
+    if birth := next((birth for birth in recent if birth.kind == "nan"), None):
+        _settle_names(recorder)
+        error.add_note(Wording(recorder.names, backward).before_exception(birth))
+
+
+def _conclude(loss: float, value: Value, in_loss: list[Mark], recorder: Recorder, backward: Backward) -> Trace:
+    _settle_names(recorder)
     updated = [(leaf, tensor) for leaf, tensor in backward.leaves.items() if leaf.overwritten]
     weights = [(leaf, [m for m in recorder.ledger.read(t) if m.births & ~leaf.births]) for leaf, t in updated]
-    blame = Blame(recorder.births, in_loss, backward.hits, weights)
+    blame = Blame(recorder.births, in_loss, backward.hits, weights, recorder.names.infinite_numbers)
     readers: Readers = {}
     for call in recorder.calls if blame.faults else ():
         for operand in call.operands:
-            readers.setdefault(operand, []).append(call)
+            if operand.call is not None:
+                readers.setdefault(operand.call, []).append(call)
     clues = {fault: gather(fault, readers) for fault in blame.faults}
     wording = Wording(recorder.names, backward)
     excerpt = Excerpt(value, blame.faults, recorder.calls, wording)

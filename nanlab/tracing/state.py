@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from nanlab.tracing import internals
+
 
 class Buffers:
     """The buffers of some modules, such as batch norm's statistics, as they are now."""
@@ -14,8 +16,8 @@ class Buffers:
             (part, name, buffer)
             for module in modules
             for part in module.modules()
-            for name, buffer in part.named_buffers(recurse=False)
-            if not nn.parameter.is_lazy(buffer)
+            for name, buffer in internals.own_buffers(part).items()
+            if buffer is not None and not nn.parameter.is_lazy(buffer)
         ]
         self.copies = [buffer.detach().clone() for _, _, buffer in self._slots]
 

@@ -1,11 +1,11 @@
 """Puts faults into words."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable
 
 import torch
 
+from nanlab.tracing import ops
 from nanlab.tracing.advice import advise
 from nanlab.tracing.arithmetic import Evidence, as_float
 from nanlab.tracing.backward import Backward, Hit
@@ -18,6 +18,7 @@ from nanlab.tracing.places import Place, location
 from nanlab.tracing.record import Birth, Value
 from nanlab.tracing.result import Finding
 
+_COMPILED = 'Part of this ran compiled. To see inside it, trace it under torch.compiler.set_stance("force_eager").'
 _WIDTH = 100  # of a quoted source line
 
 
@@ -47,10 +48,7 @@ class Wording:
     def name(self, value: Value) -> str | None:
         source = self.backward.leaves.get(value, value.source())
         known = value.name or self.names.path(source)
-        if value.call is None or value not in value.call.results or (known and value in self.backward.leaves):
-            return known
-        drawn = value.call.group
-        return drawn.variable(0 if drawn.composite else value.call.results.index(value)) or known
+        return known if known and value in self.backward.leaves else value.variable() or known
 
     def label(self, value: Value) -> str:
         return self.name(value) or f"a tensor of shape {list(value.shape)}"
@@ -63,7 +61,8 @@ class Wording:
         return f"{site.op} ({location(site)}{f', in {site.module}' if site.module else ''})"
 
     def headline(self, loss: float, blame: Blame) -> str:
-        hits = list({hit.leaf: hit for fault in blame.faults for hit in fault.hits}.values())
+        by_leaf = {hit.leaf: hit for fault in blame.faults for hit in fault.hits}
+        hits = sorted(by_leaf.values(), key=lambda hit: hit.leaf.serial)
         shown = _word(loss) if not math.isfinite(loss) else f"{loss + 0:.5g}"
         if not blame.faults:
             return f"Loss {shown}, and every gradient is finite"
@@ -86,26 +85,40 @@ class Wording:
 
     def notes(self, blame: Blame) -> tuple[str, ...]:
         if not blame.infinite_inputs:
-            return ()
-        names = listed(self.label(birth.value) for birth in blame.infinite_inputs if birth.value)
-        return (f"The loss is infinite only because {names} came in holding {_word(blame.infinite_inputs[0].number)}.",)
+            return (_COMPILED,) if blame.faults and self.backward.recorder.locator.met_compiled else ()
+        names = listed(
+            blame.numbers.get(birth) or self.label(birth.value) for birth in blame.infinite_inputs if birth.value
+        )
+        return (
+            f"The loss is infinite only because of the {_word(blame.infinite_inputs[0].number)} in {names}: no operation is at fault.",
+        )
 
     def harmless(self, blame: Blame) -> tuple[str, ...]:
-        births = blame.harmless()
-        places = {(birth.call.place.identity, birth.kind): birth for birth in births if birth.source != "data"}
-        texts: Counter[str] = Counter()
-        for birth in births:
+        texts = []
+        for birth in {
+            (b.value if b.source == "data" else b.call.place.identity, b.kind): b for b in blame.harmless()
+        }.values():
             if birth.source == "data" and birth.value is not None:
-                texts[f"{_word(birth.number)} in {self.label(birth.value)}"] += 1
-            elif places.pop((birth.call.place.identity, birth.kind), None):
-                site = self.site(birth.call.place)
-                texts[f"{_word(birth.number)} from {site.op} ({location(site)})"] += 1
-        return tuple(texts)
+                texts.append(f"{_word(birth.number)} in {self.label(birth.value)}")
+            else:
+                texts.append(
+                    f"{_word(birth.number)} from {birth.call.place.op} ({location(self.site(birth.call.place))})"
+                )
+        return tuple(dict.fromkeys(texts))
+
+    def before_exception(self, birth: Birth) -> str:
+        """A note for an exception, such as a distribution's complaint about its parameters."""
+        if birth.source == "data" and birth.value is not None:
+            return f"nanlab.trace: by then, {self.label(birth.value)} had come in holding NaN."
+        how = f": {_sum(birth.evidence)}" if birth.evidence else ""
+        return f"nanlab.trace: by then, a NaN had been born in {self.where(birth.call.place)}{how}."
 
     def finding(self, fault: Fault, clues: Clues, node: int | None, only: bool) -> Finding:
         birth, reading, origin = fault.birth, clues.reading, fault.origin
         site, advice = self.site(fault.call.place), advise(fault, clues)
         lines = [self._title(fault, clues, site), _quote(site), *self._arithmetic(fault, clues)]
+        if not fault.call.place.seen:
+            lines.append("It ran out of the tracer's sight, so the line shown is where its result was first used.")
         lines += [*self._causes(fault, clues), *self._effects(fault, clues, only)]
         lines += [f"Try: {advice}."] if advice else []
         origin_site = None
@@ -146,7 +159,7 @@ class Wording:
     def _arithmetic(self, fault: Fault, clues: Clues) -> list[str]:
         birth, reading, evidence = fault.birth, clues.reading, clues.evidence
         lines = [f"    within it, {_quote(self.site(birth.inner)).strip()}"] if birth.inner else []
-        if birth.inner and birth.call.place.op.startswith("safe."):
+        if birth.call.place.op.startswith("safe."):
             lines = []
         if birth.source == "accumulated":
             return ["    Every part of it was finite: their sum overflowed, or a hook changed it."]
@@ -160,9 +173,15 @@ class Wording:
                 else "A replay did not show the arithmetic"
             )
             lines += [f"    {hidden} ({evidence.kernel.strip('_')}); {result}. Its operands:"]
-            return lines + [f"        {operand}" for operand in evidence.summary]
+            lines += [f"        {operand}" for operand in evidence.summary]
+            return lines + [f"    One term of that element's sum is {evidence.term}."] * bool(evidence.term)
         text = f"    {reading.worded} = {number(reading.result)}"
-        if clues.backward and "input" not in evidence.roles and len(fault.call.operands) == 1 and not birth.inner:
+        if (
+            clues.backward
+            and "input" not in evidence.roles
+            and len(fault.call.operands) == 1
+            and clues.op in ops.POINTWISE
+        ):
             kept = fault.call.operands[0].tensor()
             given = element_at(kept, reading.index) if kept is not None and kept.shape == evidence.shape else None
             text += "" if given is None else f", where the input is {number(given)}"
@@ -182,9 +201,8 @@ class Wording:
         if (lost := clues.lost) is not None:
             verb = "underflowed" if lost.underflow else "was rounded"
             true = f"; in float64 it is {number(lost.true_value)}" if lost.true_value else ""
-            lines.append(
-                f"The result of {self.where(lost.call.place)} {verb} to {lost.became} in {dtype_name(lost.dtype)}{true}."
-            )
+            step = f"{lost.call.name} within " * lost.call.place.composite + self.where(lost.call.place)
+            lines.append(f"The result of {step} {verb} to {lost.became} in {dtype_name(lost.dtype)}{true}.")
         elif clues.needs_float32 and clues.overflow is None:
             lines.append("It is finite in float32: a step within it overflowed or underflowed in float16.")
         return lines
@@ -212,20 +230,23 @@ class Wording:
                 lines.append("The loss does not use this element, but backward still visits it.")
             else:
                 lines.append("The incoming gradient is 0 here, but a zero cannot cancel an inf or a NaN.")
+        spreaders: list[str] = []
         if not fault.in_loss:
-            converters = [op for op, births in self.backward.converters if births & fault.births]
+            converters = [call.place.op for call, births in self.backward.converters if births & fault.births]
             if converters and not math.isnan(fault.birth.number):
                 lines.append(f"The {_word(fault.birth.number)} became NaN in the backward pass of {converters[0]}.")
-            spreaders = list(dict.fromkeys(op for op, births in self.backward.spreaders if births & fault.births))
-            if spreaders and fault.hits:
-                whole = only and all(_bad(hit) == math.prod(hit.leaf.shape) > 1 for hit in fault.hits)
-                through = listed(spreaders, 3, "other operations")
-                return [*lines, f"Spread by {through} to {'every element of ' * whole}{leaves}."]
-        if not only:
-            reached = ["the loss"] * fault.in_loss + [f"the gradient of {leaves}"] * bool(fault.hits)
-            reached += [f"the values of {listed(map(self.label, fault.weights))}"] * bool(fault.weights)
-            lines.append(f"Reaches {listed(reached)}.")
-        elif fault.weights and (fault.hits or fault.in_loss):
+            passed = (call.place for call, births in self.backward.spreaders if births & fault.births)
+            spreaders = [place.op for place in passed if place is not fault.call.place]
+        if spreaders and fault.hits:
+            whole = only and all(_bad(hit) == math.prod(hit.leaf.shape) > 1 for hit in fault.hits)
+            lines.append(
+                f"Spread by {listed(spreaders, 3, 'other operations')} to {'every element of ' * whole}{leaves}."
+            )
+        elif not only and (fault.in_loss or fault.hits):
+            lines.append(
+                f"Reaches {listed(['the loss'] * fault.in_loss + [f'the gradient of {leaves}'] * bool(leaves))}."
+            )
+        if fault.weights and (fault.hits or fault.in_loss or not only):
             lines.append(f"The update has spoiled {listed(map(self.label, fault.weights))}.")
         return lines
 

@@ -1,0 +1,29 @@
+import inspect
+
+import torch
+from torch import nn
+
+INF, NAN = float("inf"), float("nan")
+
+
+def leaf(values, dtype=None):
+    return torch.as_tensor(values, dtype=dtype).clone().requires_grad_()
+
+
+def randn(*shape):
+    return torch.randn(*shape, generator=torch.Generator(torch.get_default_device()).manual_seed(0))
+
+
+def small_attention():
+    torch.manual_seed(0)
+    return nn.MultiheadAttention(4, 1, batch_first=True)
+
+
+def cases(module):
+    found = inspect.getmembers(module, inspect.isfunction)
+    return [case for name, case in found if case.__module__ == module.__name__ and not name.startswith("_")]
+
+
+def culprits(case):
+    lines, start = inspect.getsourcelines(case)
+    return [start + n for n, line in enumerate(lines) if "# <- culprit" in line]
