@@ -83,7 +83,8 @@ class _KernelMode:
 @contextlib.contextmanager
 def watching_kernels(handle: Callable[..., Any]) -> Iterator[None]:
     """Send each of this thread's kernels to handle(name, func, args, kwargs)."""
-    _C._push_on_torch_dispatch_stack(_KernelMode(handle))
+    mode = _KernelMode(handle)  # in a variable, as torch 2.9 crashes on popping the last reference
+    _C._push_on_torch_dispatch_stack(mode)
     try:
         yield
     finally:
