@@ -142,6 +142,14 @@ def test_feedback_names_the_fault(answer, feedback):
     assert feedback in str(verdict)
 
 
+@pytest.mark.filterwarnings("ignore:.*MaskedTensor", "ignore:.*not implemented in __torch_dispatch__")
+def test_a_masked_gradient_is_feedback():
+    def answer(prediction, target):
+        return torch.masked.as_masked_tensor(prediction, ~target.isnan()).get_data().sum()
+
+    assert "gradient of prediction is a MaskedTensor" in check("masked_mse", answer).message
+
+
 def test_learners_text_stays_text():
     def raises(x):
         raise ValueError("<script>alert(1)</script>")

@@ -1,5 +1,6 @@
 """Every coding exercise accepts right answers written in different ways, and rejects the tempting wrong ones."""
 
+from functools import reduce
 from math import inf, log
 
 import pytest
@@ -79,9 +80,9 @@ def ratio_by_index(s, t):
     return result
 
 
-def exp_then_log(x, exp_stand_in=0.0, log_stand_in=1.0):
+def exp_then_log(x):
     low = x < 1
-    return torch.where(low, (x.where(low, exp_stand_in) - 1).exp(), 1 + x.where(~low, log_stand_in).log())
+    return torch.where(low, (x.where(low, 0) - 1).exp(), 1 + x.where(~low, 1).log())
 
 
 def errors(prediction, target):
@@ -161,6 +162,7 @@ RIGHT = {
         "shift": lse_shifted,
         "custom Function": LogSumExp.apply,
         "float64 inside": lambda x: lse_double_where(x.double()).to(x.dtype),
+        "pair by pair": lambda x: reduce(safe.logaddexp, x.unbind(1)),
         "cumulative": lambda x: safe.logcumsumexp(x, 1)[:, -1],
         "a mask that stops the NaN": lambda x: x.masked_fill(x == -inf, -inf).logsumexp(1),
     },
@@ -293,9 +295,7 @@ WRONG = {
     "exp_then_log": {
         "single where": lambda x: torch.where(x < 1, (x - 1).exp(), 1 + x.log()),
         "log guarded alone": lambda x: torch.where(x < 1, (x - 1).exp(), 1 + x.where(x >= 1, 1).log()),
-        "zero as the stand-in's factor": lambda x: torch.where(
-            x < 1, (x * (x < 1) - 1).exp(), 1 + (x * (x >= 1)).log()
-        ),
+        "0 as the stand-in": lambda x: torch.where(x < 1, (x * (x < 1) - 1).exp(), 1 + (x * (x >= 1)).log()),
         "nan_to_num on the gradient": scrubbed(lambda x: torch.where(x < 1, (x - 1).exp(), 1 + x.log())),
     },
     "masked_mse": {

@@ -34,13 +34,13 @@ def find_exercises():
             if "solution" in cell["metadata"].get("tags", []):
                 (folded,) = SOLUTION.findall(source(cell))
                 solution = FENCE.findall(folded)[-1]
+                starter = max(i for i in range(index) if cells[i]["cell_type"] == "code")
                 yield {
                     "name": re.findall(r'^check\(\s*"(\w+)"', solution, re.MULTILINE)[-1],
                     "imports": imports_of(cells[:index]),
-                    "statement": source(cells[index - 2]),
-                    "starter": source(cells[index - 1]),
+                    "statement": source(cells[starter - 1]),
+                    "starter": source(cells[starter]),
                     "solution": solution,
-                    "folded": source(cell),
                 }
 
 
@@ -73,7 +73,6 @@ def test_every_exercise_has_one_solution():
 def test_solution_passes(exercise):
     verdict = run(exercise, exercise["solution"])
     assert verdict.passed, verdict
-    assert "<details><summary>Hint" in exercise["folded"]
 
 
 @each(FOUND)

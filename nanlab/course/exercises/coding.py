@@ -68,10 +68,10 @@ class Coding:
         arguments = {name: leaf.clone() for name, leaf in leaves.items()}
         try:
             result = answer(*arguments.values())
+            if isinstance(result, Real):
+                result = torch.tensor(float(result), dtype=torch.float64)
         except (Exception, SystemExit) as error:
             return _raised("Your function", error)
-        if isinstance(result, Real):
-            result = torch.tensor(float(result), dtype=torch.float64)
         if complaint := _modified(arguments, leaves) or self._malformed(result, case):
             return Verdict("failed", complaint)
         try:
@@ -79,6 +79,9 @@ class Coding:
                 result.backward(incoming.to(result))
         except (Exception, SystemExit) as error:
             return _raised("The backward pass", error)
+        for name, leaf in leaves.items():
+            if leaf.grad is not None and type(leaf.grad) is not Tensor:
+                return Verdict("failed", f"The gradient of {name} is a {type(leaf.grad).__name__}, not a plain tensor.")
 
         # Collecting float64 results in a float32 tensor is no mistake, but it costs digits.
         dtype = torch.float32 if (case.dtype, result.dtype) == (torch.float64, torch.float32) else case.dtype
