@@ -37,7 +37,7 @@ def index() -> Index:
     """Return every entry under its mechanism, with its fix, its source and its folded program."""
     parts = []
     for mechanism, members in groupby(entries(), lambda each: each.mechanism):
-        parts += [f"### {mechanism.title}", mechanism.about, *map(_section, members)]
+        parts += ["---", f"### {mechanism.title}", mechanism.about, *map(_section, members)]
     return Index("\n\n".join(parts) + "\n")
 
 
