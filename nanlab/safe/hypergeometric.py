@@ -41,7 +41,9 @@ def _evaluate(*arguments: Tensor | float, in_logs: bool) -> tuple[Tensor, Tensor
     point = torch.stack(wide).view(4, -1)
     wanted = tuple(x.requires_grad and torch.is_grad_enabled() for x in wide)
     tolerance = 1e-10 if dtype == torch.float64 else 1e-8
-    result, sign, _ = _Hyp2F1.apply(point, wanted, tolerance, in_logs)
+    # The length of each loop depends on the values, so there is nothing here for a compiler to capture.
+    apply = torch.compiler.disable(_Hyp2F1.apply) if torch.compiler.is_compiling() else _Hyp2F1.apply
+    result, sign, _ = apply(point, wanted, tolerance, in_logs)
     return sign.view(wide[0].shape).to(dtype), result.view(wide[0].shape).to(dtype)
 
 

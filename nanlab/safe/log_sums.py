@@ -35,10 +35,9 @@ def logsumexp(x: Tensor, dim: int | tuple[int, ...], keepdim: bool = False) -> T
 
 def _exp_below(x: Tensor, shift: Tensor) -> Tensor:
     """exp(x - shift) for x <= shift, where inf - inf counts as 0."""
-    # Both bounds act on +inf alone: inf - largest is inf, the only difference that can be above 0.
+    # Both bounds act on +inf alone: it is shifted by the largest float, and the inf that remains is set to 0.
     gap = x - shift.clamp_max(torch.finfo(x.dtype).max)
-    with torch.no_grad():
-        gap.clamp_max_(0)
+    gap.detach().clamp_max_(0)
     return gap.exp_()
 
 

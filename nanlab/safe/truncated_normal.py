@@ -110,9 +110,8 @@ class TruncatedNormal(Distribution):
         return self._curve().quantile(p).masked_fill(invalid, torch.nan).to(dtype)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        uniform = torch.rand(
-            self._extended_shape(torch.Size(sample_shape)), dtype=torch.float64, device=self.loc.device
-        )
+        shape = self._extended_shape(torch.Size(sample_shape))
+        uniform = torch.rand(shape, dtype=torch.float64, device=self.loc.device)
         # rand can return exactly 0, whose quantile may be -inf; take the middle of that lowest step.
         return self._curve().quantile(uniform.masked_fill(uniform == 0, 2.0**-54)).to(self.loc.dtype)
 

@@ -1,6 +1,7 @@
 """The examples in the docstrings and in docs/safe.md print what they claim."""
 
 import doctest
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,3 +18,7 @@ def run(text, name):
 @pytest.mark.parametrize("name", safe.__all__)
 def test_docstring(name):
     run(getattr(safe, name).__doc__, name)
+
+
+def test_reference_page():
+    run((Path(__file__).parents[2] / "docs" / "safe.md").read_text(encoding="utf-8"), "safe.md")

@@ -76,6 +76,21 @@ def test_a_scalars_step_counter_advances_and_an_error_thaws():
     assert w < 1
 
 
+def test_an_entry_thawed_late_takes_large_adam_steps_as_documented():
+    w = torch.zeros(1, dtype=torch.float64, requires_grad=True)
+    w.grad = torch.ones_like(w)
+    optimizer = optim.Adam([w], lr=1)
+    with safe.frozen(optimizer, {w: torch.tensor(True)}):
+        optimizer.step()
+    optimizer.state[w]["step"] += 20_000
+    moves = []
+    for _ in range(30):
+        before = w.item()
+        optimizer.step()
+        moves.append(before - w.item())
+    assert round(moves[0]) == 3 and max(moves) == moves[11] == pytest.approx(6.6, abs=0.05)
+
+
 def test_mistakes():
     w, mask = torch.ones(3, requires_grad=True), torch.ones(3, dtype=torch.bool)
     for optimizer, masks, message in [

@@ -17,14 +17,14 @@ def leaves(point, dtype=torch.float64, device="cpu"):
 
 def oracle(point):
     """Sign, log|F| and its four slopes. A step this small resolves the tail that a terminating series hides."""
-    with mpmath.workdps(80):
+    with mpmath.workdps(150):
         point = [mpmath.mpf(x) for x in point]
 
         def at(i, step):
             moved = [x + step * (j == i) for j, x in enumerate(point)]
             return mpmath.hyp2f1(*moved, maxterms=10**6, maxprec=10**5).real
 
-        value, step = at(0, 0), mpmath.mpf(2) ** -130
+        value, step = at(0, 0), mpmath.mpf(2) ** -200
         slopes = [float((at(i, step) - value) / step / value) for i in range(4)]
         return int(mpmath.sign(value)), [float(mpmath.log(abs(value))), *slopes]
 
@@ -112,6 +112,19 @@ def test_closed_forms_in_one_batch(device):
     z = torch.cat([torch.linspace(-40, 0.99, 2500), torch.tensor([-1e8, 0.99999])]).to(device, torch.float64)
     torch.testing.assert_close(safe.hyp2f1(1, 1, 2, z), -(-z).log1p() / z, rtol=1e-10, atol=0)
     torch.testing.assert_close(safe.hyp2f1(2.5, 4, 4, z), (1 - z) ** -2.5, rtol=1e-10, atol=0)
+
+
+def test_tiny_slopes_in_z_keep_their_digits():
+    (z,) = leaves([[-30, -1e3, -1e8, -1e40]])
+    got, want = (torch.autograd.grad(f.sum(), z) for f in (safe.hyp2f1(1, 1, 2, z), -(-z).log1p() / z))
+    torch.testing.assert_close(got, want, rtol=1e-10, atol=0)
+
+
+def test_a_second_derivative_raises_even_inside_a_larger_loss():
+    (z,) = leaves([0.5])
+    (first,) = torch.autograd.grad(safe.hyp2f1(1, 1, 2, z) + z**3, z, create_graph=True)
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        first.backward()
 
 
 def test_gradcheck_with_broadcasting(device):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.autograd.gradcheck import GradcheckError
 from torch.func import grad, vmap
 
 from nanlab import safe
@@ -48,7 +49,7 @@ CASES = {
     "hyp2f1": (lambda x: safe.hyp2f1(x, 2, 3, -x), WEIGHTS),
     "log_hyp2f1": (lambda x: safe.log_hyp2f1(x, 2, 3, -x)[1], WEIGHTS),
 }
-NO_SYNC = ["logsumexp", "logaddexp", "logcumsumexp", "log", "log_normalize", "masked_mse"]
+NO_SYNC = ["logsumexp", "logaddexp", "logcumsumexp", "log", "log_normalize", "masked_mse", "TruncatedNormal"]
 
 
 def documented(column):
@@ -143,8 +144,9 @@ def test_table_of_transforms(name, column, check):
         check(*case(name))
     else:
         assert entry == "raises"
-        with pytest.raises(RuntimeError):
+        with pytest.raises(RuntimeError) as refusal:
             check(*case(name))
+        assert not isinstance(refusal.value, GradcheckError)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -157,11 +159,9 @@ def test_table_of_compile(name):
 
 @pytest.mark.skipif(not any(map(shutil.which, ["g++", "clang++"])), reason="inductor needs a C++ compiler")
 def test_inductor():
-    def loss(x):
-        return safe.logsumexp(safe.log_normalize(x)[:, ::2], 1).exp()
-
-    x = torch.tensor([[1.0, 0, 3, 2], [0, 0, 0, 0]])
-    torch.testing.assert_close(run(torch.compile(loss, fullgraph=True), x), run(loss, x))
+    compiled = torch.compile(lambda x: safe.logsumexp(x, 1), fullgraph=True)
+    result, gradient = run(compiled, torch.tensor([[1, -INF], [-INF, -INF], [INF, 1]]))
+    assert result.tolist() == [1, -INF, INF] and gradient.tolist() == [[1, 0], [0, 0], [1, 0]]
 
 
 def test_importing_needs_only_torch():
