@@ -378,7 +378,11 @@ def test_wrong_answer_fails(name, answer, device):
     assert "There is no trace" not in verdict.report, verdict
 
 
-@pytest.mark.parametrize("name", [name for name, exercise in EXERCISES.items() if isinstance(exercise, Coding)])
+# The clinic has answers of its own, in test_clinic.py.
+CODING = [name for name, kind in EXERCISES.items() if isinstance(kind, Coding) and not name.startswith("clinic_")]
+
+
+@pytest.mark.parametrize("name", CODING)
 def test_each_exercise_is_tried_with_enough_answers(name):
     assert len(RIGHT[name]) >= 2
     assert len(WRONG[name]) >= 3
