@@ -11,6 +11,7 @@ import torch
 
 from nanlab.views.notebook import title_of
 from nanlab.views.numbers import short
+from nanlab.views.rehearsal import rehearse
 
 Outcome = Literal["right", "finite but wrong", "still NaN", "infinite", "raises"]
 _TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 1e-4, torch.float64: 1e-9}
@@ -108,17 +109,24 @@ def _judge(
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            rehearse(function, arguments)
             got_loss = function(**arguments)
             (got_gradient,) = torch.autograd.grad(got_loss, leaf, materialize_grads=True)
     except Exception as error:
         return Verdict("raises", type(error).__name__)
 
-    misses = [
-        *_misses("loss", got_loss.reshape(()), loss, leaf.dtype),
-        *_misses("grad", got_gradient, gradient, leaf.dtype),
+    parts = [
+        _misses("loss", got_loss.reshape(()), loss, leaf.dtype),
+        _misses("grad", got_gradient, gradient, leaf.dtype),
     ]
-    outcomes: tuple[Outcome, ...] = ("still NaN", "infinite", "finite but wrong")
-    return min(misses, key=lambda miss: outcomes.index(miss.outcome), default=Verdict("right"))
+    worst = [min(misses, key=_severity) for misses in parts if misses]
+    if not worst:
+        return Verdict("right")
+    return Verdict(min(worst, key=_severity).outcome, "; ".join(miss.detail for miss in worst))
+
+
+def _severity(verdict: Verdict) -> int:
+    return ["still NaN", "infinite", "finite but wrong"].index(verdict.outcome)
 
 
 def _misses(label: str, got: torch.Tensor, true: torch.Tensor, dtype: torch.dtype) -> list[Verdict]:
@@ -141,5 +149,5 @@ def _misses(label: str, got: torch.Tensor, true: torch.Tensor, dtype: torch.dtyp
 def _cell(verdict: Verdict) -> str:
     mark, fill, colour = _BADGES[verdict.outcome]
     style = f"background-color:{fill};color:{colour};padding:1px 6px;white-space:nowrap"
-    detail = f"<br>{escape(verdict.detail)}" if verdict.detail else ""
+    detail = "".join(f"<br>{escape(part)}" for part in verdict.detail.split("; ") if part)
     return f'<b style="{style}">{mark} {verdict.outcome}</b>{detail}'

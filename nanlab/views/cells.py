@@ -16,7 +16,7 @@ STYLES = {
     "neginf": ("#56B4E9", 1, "#000000"),
     "nan": ("#B8300A", 1, "#FFFFFF"),
 }
-_COUNT_NAMES = {"nan": "NaN", "posinf": "inf", "neginf": "-inf", "zero": "zero", "finite": "other"}
+_COUNT_NAMES = {"nan": "NaN", "posinf": "inf", "neginf": "-inf", "zero": "zero", "finite": "finite"}
 
 
 def cell_width(snapshots: list[Snapshot]) -> float:
@@ -49,7 +49,7 @@ def grid(
             alarming = kind not in ("zero", "finite")
             left, top = x + column * width, y + row * ROW_HEIGHT
             shapes.append(Box(left + 1, top + 1, width - 2, ROW_HEIGHT - 2, fill, opacity, None if fill else GREY))
-            text = "?" if concealed else short(number)
+            text = "?" if concealed else str(bool(number)) if snapshot.dtype == "bool" else short(number)
             shapes.append(Text(left + width / 2, top + ROW_HEIGHT / 2, text, colour, alarming, anchor="middle"))
             if alarming and _index(snapshot.corner, row, column) in marked:
                 rings.append(Box(left, top, width, ROW_HEIGHT, stroke=INK, stroke_width=2.5))

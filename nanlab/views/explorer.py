@@ -16,6 +16,7 @@ from nanlab.views.layout import layout
 from nanlab.views.live import LiveView, has_widgets
 from nanlab.views.notebook import title_of
 from nanlab.views.rails import POISON
+from nanlab.views.rehearsal import rehearse
 from nanlab.views.scene import Box, Scene, Text, printable
 from nanlab.views.svg import side_by_side, svg
 
@@ -29,12 +30,13 @@ def explore(
     choices: Mapping[str, Sequence[Any]] | None = None,
     presets: Mapping[str, Mapping[str, Any]] | None = None,
     plots: Sequence[Plot] = (),
+    dtypes: Sequence[str] = tuple(DTYPES),
 ) -> LiveView:
     """Show controls for `inputs`, and the flow picture of each function called with them by name.
 
     An input is a tensor of at most 64 elements, a number, or one of its `choices`. `ranges` holds the ends of the
     sliders. A preset is a button that restores `inputs` and then changes those that it names. `plots` come from
-    `nan_map` and `term_plot`.
+    `nan_map` and `term_plot`. `dtypes` narrows that menu, for a function that cannot run in all four.
     """
     if not functions or not all(map(callable, functions)):
         raise TypeError("explore takes one or more functions, then inputs={name: value}.")
@@ -42,7 +44,9 @@ def explore(
     for named in (ranges, choices, *presets.values()):
         if unknown := [name for name in named if name not in inputs]:
             raise ValueError(f"{unknown[0]!r} is not one of the inputs: {', '.join(inputs)}.")
-    return Explorer(functions, inputs, ranges, choices, presets, plots)
+    if not set(dtypes) <= set(DTYPES):
+        raise ValueError(f"dtypes is {dtypes!r}; it takes a list of names from {', '.join(DTYPES)}.")
+    return Explorer(functions, inputs, ranges, choices, presets, plots, dtypes)
 
 
 class Explorer(LiveView):
@@ -56,8 +60,9 @@ class Explorer(LiveView):
         choices: Mapping[str, Sequence[Any]],
         presets: Mapping[str, Mapping[str, Any]],
         plots: Sequence[Plot],
+        dtypes: Sequence[str],
     ) -> None:
-        self.functions, self.plots = functions, plots
+        self.functions, self.plots, self.dtypes = functions, plots, dtypes
         numbers = {name: Numbers.of(name, value) for name, value in inputs.items() if name not in choices}
         tensors = [value for value in inputs.values() if isinstance(value, torch.Tensor)]
         dtype = next((name for each in tensors for name in DTYPES if DTYPES[name] == each.dtype), "float32")
@@ -74,6 +79,7 @@ class Explorer(LiveView):
 
     def _flows(self, arguments: Callable[[], dict[str, Any]]) -> list[Scene]:
         def flow(function: Callable[..., torch.Tensor]) -> Scene:
+            rehearse(function, arguments())
             return layout(trace(function, **arguments()), title_of(function))
 
         return [_or_error(title_of(function), flow, function) for function in self.functions]
@@ -101,7 +107,7 @@ class Explorer(LiveView):
             for name, each in numbers.items()
         }
         self.menus = {name: ChoiceControl(name, inputs[name], each, self.redraw) for name, each in choices.items()}
-        self.dtype = ChoiceControl("dtype", dtype, list(DTYPES), self.redraw)
+        self.dtype = ChoiceControl("dtype", dtype, self.dtypes, self.redraw)
         self.device = ChoiceControl("device", str(device), available_devices(), self.redraw)
         self._controls: dict[str, NumbersControl | ChoiceControl] = {**self.rows, **self.menus}
         # Copied, since a later cell may train the tensors that this one passed.

@@ -18,9 +18,9 @@ _LABEL_LIMIT = 26
 _HEADLINE_LINES = 2  # always reserved, so that the rows stay put when the verdict changes
 
 
-def layout(trace: Trace, title: str = "", backward_reached: int | None = None) -> Scene:
-    """Lay out `trace`. With `backward_reached`, show it as when backward has run from that node on and no further."""
-    return _Layout(trace, title, backward_reached).scene
+def layout(trace: Trace, title: str = "", *, headline: bool = True, backward_reached: int | None = None) -> Scene:
+    """Lay out `trace`. With `backward_reached`, show it as when backward has got to that node and no further."""
+    return _Layout(trace, title, headline, backward_reached).scene
 
 
 def birth_text(finding: Finding) -> str:
@@ -28,7 +28,7 @@ def birth_text(finding: Finding) -> str:
     born = short(finding.value)
     element = f" at {list(finding.index)}" if finding.index else ""
     arithmetic = f"{finding.arithmetic} = {born}" if finding.arithmetic else f"{born}, inside its kernel"
-    return f"{finding.phase.capitalize()} of {finding.site.op}{element}: {arithmetic}"
+    return f"{finding.phase.capitalize()} of {finding.site.op}{element}: {arithmetic.replace('nan', 'NaN')}"
 
 
 def _labels(node: Node) -> tuple[str, str]:
@@ -44,7 +44,7 @@ def _labels(node: Node) -> tuple[str, str]:
 class _Layout:
     """Places the rows one under another, keeping the height reached in `y`."""
 
-    def __init__(self, trace: Trace, title: str, backward_reached: int | None) -> None:
+    def __init__(self, trace: Trace, title: str, headline: bool, backward_reached: int | None) -> None:
         self.nodes = trace.nodes
         self.reached = backward_reached or 0
         self.stepping = backward_reached is not None
@@ -61,16 +61,18 @@ class _Layout:
         self.cells_x = self.label_x + (longest_label + len(" value ")) * CHARACTER_WIDTH
         self.cell_width = cells.cell_width(snapshots)
         columns = max((len(row) for each in snapshots for row in each.window), default=1)
-        cells_width = max(columns * self.cell_width, 0 if all(map(cells.is_whole, snapshots)) else 300)
+        cells_width = max(columns * self.cell_width, 0 if all(map(cells.is_whole, snapshots)) else 340)
         births = [birth_text(finding) for finding in self.findings]
         name = f"Flow picture of {title}" if title else "Flow picture"
-        description = ". ".join(text.rstrip(".") for text in (name, trace.headline, *births)) + "."
+        description = (
+            ". ".join(text.rstrip(".") for text in (name, *([] if self.stepping else [trace.headline]), *births)) + "."
+        )
         self.scene = Scene(printable(description), max(self.cells_x + cells_width + _MARGIN, _MIN_WIDTH))
         self.y = 2.0
 
         if title:
             self._paragraph(title, _MARGIN, bold=True, limit=1)
-        if not self.stepping:
+        if headline:
             below_headline = self.y + _HEADLINE_LINES * ROW_HEIGHT
             self._paragraph(trace.headline, _MARGIN)
             self.y = max(self.y, below_headline)
@@ -104,7 +106,7 @@ class _Layout:
             self.scene.shapes.append(Text(self.label_x, top + 1.5 * ROW_HEIGHT, detail, opacity=_MUTED))
         shown = node.value or node.gradient
         if shown and not cells.is_whole(shown):
-            where = f"shape {list(shown.shape)} from {list(shown.corner)}"
+            where = f"shape {list(shown.shape)}, shown from {list(shown.corner)}"
             self._paragraph(where, self.cells_x, opacity=_MUTED)
         if node.value:
             self._tensor("value", node.value, self._born_in("forward", {position}))
@@ -145,6 +147,9 @@ class _Layout:
         fill, _, colour = cells.STYLES["nan"]
         arrow = "▲" if finding.phase == "backward" else "▼"
         lines = self._wrap(f"{arrow} {birth_text(finding)}", self.label_x)
+        if len(lines) > 1:  # keep the arithmetic on one line
+            place, arithmetic = birth_text(finding).rsplit(": ", 1)
+            lines = self._wrap(f"{arrow} {place}:", self.label_x) + self._wrap(arithmetic, self.label_x)
         width = self.scene.width - self.label_x + 2
         self.scene.shapes.append(Box(self.label_x - 4, self.y, width, len(lines) * ROW_HEIGHT + 2, fill))
         for line in lines:

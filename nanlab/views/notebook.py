@@ -30,6 +30,7 @@ def display_trace(result: Trace) -> None:
     from IPython import get_ipython
     from IPython.display import display
 
-    drawn = [flow_picture(result)] if hasattr(get_ipython(), "kernel") else []  # a terminal shows no images
+    in_notebook = hasattr(get_ipython(), "kernel")  # a terminal shows no images
+    drawn = [raster.picture([layout(result, headline=False)])] if in_notebook else []
     print(result.report())
     display(*drawn)

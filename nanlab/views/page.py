@@ -28,7 +28,7 @@ pre {{ white-space: pre-wrap; overflow-wrap: anywhere }}
 <h1>nanlab trace</h1>
 <pre>{escape(result.report())}</pre>
 <p>Each row is a tensor. Values flow down from the inputs to the loss, and gradients flow back up.</p>
-{side_by_side([svg(layout(result))])}
+{side_by_side([svg(layout(result, headline=False))])}
 <p>torch {escape(torch.__version__)}</p>
 </main>
 </body>

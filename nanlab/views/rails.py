@@ -12,11 +12,11 @@ _DOT = 5
 
 
 def assign_lanes(nodes: Sequence[Node]) -> dict[tuple[int, int], int]:
-    """Give each (source, target) edge a lane, 0 for neighbours, so that no two run along each other."""
+    """Give each (source, target) edge a lane, 0 for neighbours, which only edges from one source share."""
     lanes: dict[tuple[int, int], int] = {}
     edges = {(edge.source, target) for target, node in enumerate(nodes) for edge in node.operands}
     for source, target in sorted(edges, key=lambda edge: (edge[1] - edge[0], edge)):
-        taken = {lane for (start, end), lane in lanes.items() if start < target and source < end}
+        taken = {lane for (start, end), lane in lanes.items() if source != start < target and source < end}
         lanes[source, target] = 0 if target - source == 1 else min(set(range(1, len(edges) + 2)) - taken)
     return lanes
 

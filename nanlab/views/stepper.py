@@ -42,8 +42,11 @@ class Stepper(LiveView):
 
 
 def _frames(result: Trace) -> list[Scene]:
-    frames = [layout(result, "Step 0: the loss starts with gradient 1", len(result.nodes))]
+    frames = [
+        layout(result, "Step 0: the loss starts with gradient 1", headline=False, backward_reached=len(result.nodes))
+    ]
     for position, node in reversed(list(enumerate(result.nodes))):
         if node.site and node.gradient:
-            frames.append(layout(result, f"Step {len(frames)}: backward of {node.site.op}", position))
+            title = f"Step {len(frames)}: backward of {node.site.op}"
+            frames.append(layout(result, title, headline=False, backward_reached=position))
     return frames

@@ -90,6 +90,9 @@ def running_lab(scratch):
     token, folder = secrets.token_hex(16), scratch / "course"
     folders = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
     environment = os.environ | {name: str(scratch / name) for name in folders} | {"JUPYTER_TOKEN": token}
+    settings = scratch / "JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/apputils-extension"
+    settings.mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')  # its prompt covers outputs
     command = [sys.executable, "-m", "nanlab", "lab", str(folder), "--ip=127.0.0.1", f"--port={port}", "--no-browser"]
     command += ["--allow-root", "--expose-app-in-browser", "--ServerApp.port_retries=0", *_QUIET_LAB]
     log = scratch / "jupyterlab.log"

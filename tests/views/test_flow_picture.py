@@ -89,7 +89,7 @@ def test_marks_the_birth_and_its_path_only_when_there_is_one():
 
 def test_a_large_tensor_shrinks_to_counts_and_a_window_on_the_bad_element():
     shown = texts(layout(PROGRAMS["large tensor"]()))
-    assert "1 inf, 655,359 other" in shown
+    assert "1 inf, 655,359 finite" in shown
     assert "inf" in shown
 
 

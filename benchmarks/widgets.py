@@ -1,0 +1,112 @@
+"""How quickly the flow picture follows a slider in real JupyterLab, and whether memory stays flat.
+
+python -m benchmarks.widgets
+"""
+
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import psutil
+
+from tests.browser.jupyterlab import live_views, running_lab, scroll_to_cell
+
+LATENCY_LIMIT = 0.25
+GROWTH_LIMIT_MB = 5
+LESSONS = ["01_logsumexp", "02_log_of_zero", "03_where", "04_masked_pow", "05_cumprod", "06_finite_but_wrong"]
+BASELINE = """
+import matplotlib.pyplot as plt
+import numpy as np
+from ipywidgets import interact
+
+@interact(n=(0, 100))
+def redraw(n=50):
+    figure, panels = plt.subplots(2, 6, figsize=(12, 4))
+    for panel in panels.flat:
+        panel.imshow(np.arange(4).reshape(2, 2) * n % 7)
+        panel.set_title(str(n))
+    plt.show()
+"""
+# Timed in the page: from a key press on the slider to the frame after the picture is replaced.
+MOVE = """async (view, {picture, moves, pause}) => {
+    const handle = view.querySelector("[role=slider]"), times = [];
+    const last = () => [...view.querySelectorAll(picture)].pop();
+    const inwards = handle.getAttribute("aria-valuenow") === handle.getAttribute("aria-valuemax") ? 1 : 0;
+    for (let move = 0; move < moves; move++) {
+        const before = last(), start = performance.now();
+        const replaced = new Promise(done => {
+            const observer = new MutationObserver(() => {
+                if (last() && last() !== before) { observer.disconnect(); requestAnimationFrame(done); }
+            });
+            observer.observe(view, {subtree: true, childList: true});
+        });
+        handle.dispatchEvent(new KeyboardEvent("keydown", {key: (move + inwards) % 2 ? "ArrowLeft" : "ArrowRight"}));
+        await replaced;
+        times.push(performance.now() - start);
+        await new Promise(done => setTimeout(done, pause));
+    }
+    return times;
+}"""
+# A move on every frame for two seconds; then how long the picture goes on changing, and whether it was ever absent.
+DRAG = """async (view, picture) => {
+    const handle = view.querySelector("[role=slider]");
+    let changed = 0, blank = 0;
+    new MutationObserver(() => { changed = performance.now(); }).observe(view, {subtree: true, childList: true});
+    for (let frame = 0; frame < 120; frame++) {
+        handle.dispatchEvent(new KeyboardEvent("keydown", {key: frame % 80 < 40 ? "ArrowLeft" : "ArrowRight"}));
+        await new Promise(requestAnimationFrame);
+        blank += !view.querySelector(picture);
+    }
+    const released = performance.now();
+    await new Promise(done => setTimeout(done, 3000));
+    return [Math.max(changed - released, 0), blank];
+}"""
+FLOW = "svg[aria-label^='Flow picture']"
+
+
+def latency(view: Any, picture: str) -> float:
+    view.locator(picture).first.wait_for()
+    return statistics.median(view.evaluate(MOVE, {"picture": picture, "moves": 24, "pause": 100})[4:])
+
+
+def kernel_megabytes() -> float:
+    kernels = [each for each in psutil.Process().children(recursive=True) if "ipykernel" in " ".join(each.cmdline())]
+    return sum(kernel.memory_full_info().uss for kernel in kernels) / 1e6
+
+
+def main() -> int:
+    met = []
+    with tempfile.TemporaryDirectory() as scratch, running_lab(Path(scratch)) as lab:
+        nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(BASELINE)]), lab.folder / "base.ipynb")
+        with lab.notebook("base.ipynb") as page:
+            baseline = latency(scroll_to_cell(page, 0).locator(".widget-interact"), "img")
+        print(f"Baseline, `interact` with 12 matplotlib panels: {baseline:.0f} ms\n")
+        print(
+            f"| Explorer | Move to picture, ms | Ratio (max {LATENCY_LIMIT}) | Settles after a drag, ms | Blank frames |"
+        )
+        print("|---|---|---|---|---|")
+        for name in LESSONS:
+            with lab.notebook(f"{name}.ipynb") as page:
+                for number, view in enumerate(live_views(page), 1):
+                    taken = latency(view, FLOW)
+                    settling, blank = view.evaluate(DRAG, FLOW)
+                    print(f"| {name}, {number} | {taken:.0f} | {taken / baseline:.2f} | {settling:.0f} | {blank} |")
+                    # With no backlog, what remains after a drag is the move in flight and the last one.
+                    met += [taken <= LATENCY_LIMIT * baseline, settling <= 2 * LATENCY_LIMIT * baseline, not blank]
+
+        with lab.notebook(f"{LESSONS[1]}.ipynb") as page:
+            view = next(live_views(page))
+            view.evaluate(MOVE, {"picture": FLOW, "moves": 100, "pause": 0})
+            before = kernel_megabytes()
+            view.evaluate(MOVE, {"picture": FLOW, "moves": 1000, "pause": 0})
+            growth = kernel_megabytes() - before
+        print(f"\nKernel memory over 1,000 updates: {growth:+.1f} MB on {before:.0f} MB (max {GROWTH_LIMIT_MB})")
+        met.append(growth <= GROWTH_LIMIT_MB)
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
