@@ -40,28 +40,21 @@ def play(notebook: Notebook) -> None:
         notebook.move_a_slider(chance)
 
 
-def each_alone(notebooks: list[Path]) -> bool:
-    """A fresh server for each, so that every notebook pays for importing torch, in time and in memory."""
-    print(f"| Notebook | Seconds (under {SECONDS}) | Peak MB (under {NOTEBOOK_MB}) | With the server, MB | Target |")
-    print("|---|--:|--:|--:|---|")
-    passed = True
-    for path in notebooks:
-        with (
-            jupyterlab(path.parent) as (learner, server),
-            sampling(lambda: (megabytes(server.children(recursive=True)), megabytes([server])), 0.1) as samples,
-        ):
-            start = time.perf_counter()
-            notebook = learner.open(path.name)
-            notebook.run_all()
-            seconds = time.perf_counter() - start
-            play(notebook)
-        peak = max(kernel for kernel, _ in samples)
-        met = seconds < SECONDS and peak < NOTEBOOK_MB
-        passed &= met
-        print(
-            f"| {path.stem} | {seconds:.1f} | {peak:.0f} | {max(map(sum, samples)):.0f} | {verdict(met)} |", flush=True
-        )
-    return passed
+def alone(path: Path, *options: str) -> tuple[float, float, float]:
+    """Return the seconds, the peak of the kernel and its template, and the peak with the server.
+
+    The server is new, so the notebook pays for importing torch, in time and in memory.
+    """
+    with (
+        jupyterlab(path.parent, *options) as (learner, server),
+        sampling(lambda: (megabytes(server.children(recursive=True)), megabytes([server])), 0.05) as samples,
+    ):
+        start = time.perf_counter()
+        notebook = learner.open(path.name)
+        notebook.run_all()
+        seconds = time.perf_counter() - start
+        play(notebook)
+    return seconds, max(kernel for kernel, _ in samples), max(map(sum, samples))
 
 
 def all_in_turn(notebooks: list[Path], *options: str) -> float:
@@ -89,19 +82,23 @@ def verdict(met: bool) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=COURSE, help="the notebooks to run (default: the course)")
-    parser.add_argument("--compare", action="store_true", help="also run all in turn without nanlab-kernels")
+    parser.add_argument("--unforked", action="store_true", help="turn nanlab-kernels off, for comparison")
     options = parser.parse_args()
     if not (notebooks := sorted(options.folder.resolve().glob("*.ipynb"))):
         parser.error(f"there are no notebooks in {options.folder}")
+    server_options = ["--ServerApp.jpserver_extensions=nanlab_kernels=False"] if options.unforked else []
 
-    passed = each_alone(notebooks)
-    peak = all_in_turn(notebooks)
-    print(f"\n| All {len(notebooks)} in turn, with the server | Peak MB (under {COURSE_MB}) | Target |\n|---|--:|---|")
-    print(f"| As configured | {peak:.0f} | {verdict(peak < COURSE_MB)} |", flush=True)
-    if options.compare:
-        plain = all_in_turn(notebooks, "--ServerApp.jpserver_extensions=nanlab_kernels=False")
-        print(f"| Without nanlab-kernels | {plain:.0f} | none |")
-    return int(not (passed and peak < COURSE_MB))
+    print(f"| Notebook | Seconds (under {SECONDS}) | Peak MB (under {NOTEBOOK_MB}) | With the server, MB | Target |")
+    print("|---|--:|--:|--:|---|")
+    met = []
+    for path in notebooks:
+        seconds, peak, with_server = alone(path, *server_options)
+        met.append(seconds < SECONDS and peak < NOTEBOOK_MB)
+        print(f"| {path.stem} | {seconds:.1f} | {peak:.0f} | {with_server:.0f} | {verdict(met[-1])} |", flush=True)
+    peak = all_in_turn(notebooks, *server_options)
+    met.append(peak < COURSE_MB)
+    print(f"| All {len(notebooks)} in turn (under {COURSE_MB} MB) | | | {peak:.0f} | {verdict(met[-1])} |")
+    return int(not all(met))
 
 
 if __name__ == "__main__":

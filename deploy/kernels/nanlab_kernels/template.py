@@ -1,8 +1,10 @@
 """The process that kernels are forked from. Its standard input is a socket to the Jupyter server."""
 
+import ctypes
 import gc
 import importlib
 import json
+import mmap
 import os
 import runpy
 import signal
@@ -23,6 +25,7 @@ SHARED = (
     "matplotlib.figure",
     "matplotlib.backends.backend_agg",
     "ipykernel.kernelapp",
+    "ipykernel.debugger",
 )
 
 
@@ -36,6 +39,18 @@ def import_shared_modules() -> None:
     # The collector writes to every object that it visits, which would give each kernel a copy of those pages.
     gc.collect()
     gc.freeze()
+    # Full collections are spaced by the size of the last one. After this empty one, kernels free old figures sooner.
+    gc.collect()
+
+
+def release_library_pages() -> None:
+    """Unmap the library code that importing ran once. The system may then drop it, and a kernel maps what it uses."""
+    madvise = ctypes.CDLL(None).madvise
+    for region in psutil.Process().memory_maps(grouped=False):
+        # Only pages that are exactly what is in the file, so that nothing can be lost.
+        if ".so" in region.path and region.perms in ("r--p", "r-xp") and not (region.anonymous or region.swap):
+            start, end = (int(address, 16) for address in region.addr.split("-"))
+            madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def fork_on_request() -> dict[str, Any]:
@@ -74,6 +89,7 @@ def exit_with(server: psutil.Process) -> None:
 if __name__ == "__main__":
     jupyter = psutil.Process(os.getppid())
     import_shared_modules()
+    release_library_pages()
     request = fork_on_request()
     # A kernel outlives the template, but not the server.
     threading.Thread(target=exit_with, args=(jupyter,), daemon=True).start()
