@@ -61,8 +61,8 @@ def test_the_listed_node_is_made_on_the_guilty_line(entry, monkeypatch):
     # A checkpoint hides its nodes until backward.
     monkeypatch.setattr(program, "checkpoint", lambda function, x, **_: function(x), raising=False)
     with torch.autograd.detect_anomaly(check_nan=False):
-        waiting = [program.broken(**program.inputs()).grad_fn]
-    made_there = set()
+        loss = program.broken(**program.inputs())
+    waiting, made_there = [loss.grad_fn], set()
     while waiting:
         node = waiting.pop()
         if f'{entry.name}.py", line {line},' in "".join(node.metadata.get("traceback_", [])):

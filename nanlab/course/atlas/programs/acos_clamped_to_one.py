@@ -3,7 +3,7 @@ from torch import Tensor
 
 
 def broken(cosine: Tensor) -> Tensor:
-    angle = cosine.clamp(-1, 1).acos()
+    angle = torch.minimum(cosine, torch.tensor(1.0)).acos()
     return angle.sum()
 
 
