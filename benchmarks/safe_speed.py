@@ -91,6 +91,7 @@ def array_cases(rows: int) -> Iterator[Case]:
             lambda x: x.cumprod(1),
             [(1 + x / 10) * (y < 2.5)],
         ),
+        ("cumprod, float64 overflows", "torch.cumprod", lambda x: safe.cumprod(x, 1), lambda x: x.cumprod(1), [20 + x]),
     ]
     for name, naive_name, ours, naive, inputs in table:
         yield Case(name, naive_name, f"{rows} x 256", *pair(ours, naive, *inputs))
