@@ -15,6 +15,8 @@ import psutil
 from jupyter_client.connect import KernelConnectionInfo
 from jupyter_client.provisioning.local_provisioner import LocalProvisioner
 
+LAUNCHER = "ipykernel_launcher"
+
 
 class Template:
     """The process in template.py, started when it is first needed and again if it has died."""
@@ -23,15 +25,21 @@ class Template:
         self.process: subprocess.Popen[bytes] | None = None
         self.lock = threading.Lock()
 
-    def fork(self, python: list[str], arguments: list[str], cwd: str, env: dict[str, str]) -> int:
+    def start(self, python: list[str], env: dict[str, str]) -> bool:
+        """Wait until the template has done its imports, and return whether they worked."""
+        with self.lock:
+            if self.process is not None and self.process.poll() is None:
+                return True
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                self.channel = ours.makefile("rw")
+                command = [*python, str(Path(__file__).with_name("template.py"))]
+                self.process = subprocess.Popen(command, stdin=theirs.fileno(), env=env, start_new_session=True)
+            return bool(self.channel.readline())
+
+    def fork(self, arguments: list[str], cwd: str, env: dict[str, str]) -> int:
         """Start a kernel and return its process id."""
         with self.lock:
-            if self.process is None or self.process.poll() is not None:
-                ours, theirs = socket.socketpair()
-                with ours, theirs:
-                    self.channel = ours.makefile("rw")
-                    command = [*python, str(Path(__file__).with_name("template.py"))]
-                    self.process = subprocess.Popen(command, stdin=theirs.fileno(), env=env, start_new_session=True)
             print(json.dumps({"arguments": arguments, "cwd": cwd, "env": env}), file=self.channel, flush=True)
             return int(self.channel.readline())
 
@@ -65,14 +73,23 @@ class ForkingProvisioner(LocalProvisioner):
     pid: Any
     pgid: Any
 
-    async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
+    async def pre_launch(self, **kwargs: Any) -> dict[str, Any]:
+        # Import first and pick the kernel's ports after: on a busy hub, another kernel would take them meanwhile.
+        command = self.kernel_spec.argv
         # A kernel with variables of its own may need them to be set before torch is imported.
-        if "ipykernel_launcher" in cmd and is_this_python(cmd[0]) and not self.kernel_spec.env:
-            module = cmd.index("ipykernel_launcher")
+        self.forking = LAUNCHER in command and is_this_python(command[0]) and not self.kernel_spec.env
+        if self.forking:
+            python = [sys.executable, *command[1 : command.index(LAUNCHER) - 1]]
+            self.forking = await asyncio.to_thread(self.template.start, python, dict(kwargs.get("env") or os.environ))
+        return await super().pre_launch(**kwargs)
+
+    async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
+        if self.forking:
             self.cwd = str(kwargs.get("cwd") or Path.cwd())
-            env = dict(kwargs.get("env") or os.environ)
             try:
-                pid = await asyncio.to_thread(self.template.fork, cmd[: module - 1], cmd[module + 1 :], self.cwd, env)
+                pid = await asyncio.to_thread(
+                    self.template.fork, cmd[cmd.index(LAUNCHER) + 1 :], self.cwd, kwargs["env"]
+                )
                 self.process = ForkedProcess(pid)
             except (OSError, ValueError, psutil.NoSuchProcess) as error:
                 self.log.warning("Could not fork a kernel: %r", error)
@@ -84,6 +101,8 @@ class ForkingProvisioner(LocalProvisioner):
 
 
 def is_this_python(program: str) -> bool:
+    if program in ("python", "python3"):  # Jupyter reads these as its own interpreter.
+        return True
     # Virtual environments link to one interpreter, so the folder counts as well as the file.
     theirs, ours = Path(program), Path(sys.executable)
     return theirs.parent.resolve() == ours.parent.resolve() and theirs.resolve() == ours.resolve()

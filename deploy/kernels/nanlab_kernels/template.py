@@ -57,6 +57,7 @@ def fork_on_request() -> dict[str, Any]:
     """Fork once per request until the server hangs up. Only the children return, each with its request."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Leaves no zombies.
     with socket.socket(fileno=os.dup(0)) as server, server.makefile("rw") as channel:
+        print("ready", file=channel, flush=True)
         for line in channel:
             if pid := os.fork():
                 print(pid, file=channel, flush=True)
