@@ -1,18 +1,19 @@
 """Time guard against a plain step, and trace against detect_anomaly, on a small transformer.
 
-    python benchmarks/trace_speed.py
+python benchmarks/trace_speed.py
 """
 
 import contextlib
 import sys
 import warnings
 from collections.abc import Callable
+from functools import partial
 
 import torch
+from timing import median_times
 from torch import Tensor, nn
 
 import nanlab
-from timing import median_times
 
 
 def transformer(length: int = 64) -> tuple[nn.Module, Tensor]:
@@ -61,21 +62,20 @@ def main() -> int:
             plain(loss)
 
     step = nanlab.guard(cases["healthy"], model)
-    ours, baseline = median_times(lambda: (model.zero_grad(), step(batch)), plain, rounds=80)
-    rows = [("guard, healthy", "plain step", ours, baseline, 1.05)]
+    ours, bare = median_times(lambda: (model.zero_grad(), step(batch)), plain, rounds=80)
+    rows = [("guard, healthy", "plain step", ours / bare, ours / bare, 1.05)]
     for name, loss in cases.items():
         assert nanlab.trace(loss, batch).ok == (name == "healthy")
-        runs = (lambda loss=loss: nanlab.trace(loss, batch), lambda loss=loss: anomaly(loss))
-        ours, baseline = median_times(*runs, rounds=25)
-        rows.append((f"trace, {name}", "detect_anomaly", ours, baseline, 0.8))
+        runs = (partial(nanlab.trace, loss, batch), partial(anomaly, loss), partial(plain, loss))
+        ours, theirs, bare = median_times(*runs, rounds=25)
+        rows.append((f"trace, {name}", "detect_anomaly", ours / bare, ours / theirs, 0.8))
 
-    print("| Case | Against | Ours (ms) | Theirs (ms) | Ratio | Target | |\n|---|---|---|---|---|---|---|")
-    for name, against, ours, baseline, limit in rows:
-        verdict = "met" if ours / baseline <= limit else "MISSED"
-        times = f"{ours * 1e3:.1f} | {baseline * 1e3:.1f} | {ours / baseline:.2f}"
-        print(f"| {name} | {against} | {times} | {limit} | {verdict} |")
+    print("| Case | Time over a plain step | Against | Ratio | Target | |\n|---|---|---|---|---|---|")
+    for name, against, over_plain, ratio, limit in rows:
+        verdict = "met" if ratio <= limit else "MISSED"
+        print(f"| {name} | {over_plain:.2f} | {against} | {ratio:.2f} | {limit} | {verdict} |")
     print("\ndetect_anomaly stops at the first NaN in backward, while trace finishes the pass.")
-    return int(any(ours / baseline > limit for _, _, ours, baseline, limit in rows))
+    return int(any(ratio > limit for *_, ratio, limit in rows))
 
 
 if __name__ == "__main__":

@@ -93,8 +93,8 @@ def _feeding(fault: Fault) -> list[str]:
 
 def _for_unused(clues: Clues) -> str | None:
     origin = clues.origin
-    if clues.op == "cumprod" and clues.backward and clues.overflow is not None and clues.dropped_by:
-        return "cumprod"
+    if clues.op == "cumprod" and clues.backward and clues.overflow is not None:
+        return "cumprod" if clues.dropped_by or clues.reading and clues.reading.gradient == 0 else None
     if clues.op in ("mul", "div") and clues.backward and origin and origin.source == "constant":
         return "mask-last" if origin.number == -math.inf else None
     if clues.dropped_by in ops.BRANCHES and clues.op in ops.POINTWISE:

@@ -215,7 +215,7 @@ class Replay:
                     call.before[0].isneginf().all(call.args[1], keepdim=True).expand_as(born)[index]
                 )
             elif call.name in ops.PRODUCTS and all(map(can_be_bad, call.before)):
-                evidence.term = _bad_term(roles[-2:] if self.worded else ["", ""], *call.before[-2:], index)
+                evidence.term = _bad_term(roles[-2:] if self.worded else ["", ""], call.before[-2:], index)
         gradients = [t for role, t in zip(roles, call.before, strict=True) if role == GRADIENT] or self.gradients
         if len(gradients) == 1 and _broadcasts(gradients[0], result):
             evidence.gradients = column(gradients[0])
@@ -230,15 +230,16 @@ def _arguments(call: Invocation, roles: list[str], n: int) -> list[tuple[str, Te
     return [(role, x) for role, x in pairs if isinstance(x, Tensor | int | float | complex) and not isinstance(x, bool)]
 
 
-def _bad_term(roles: list[str], left: Tensor, right: Tensor, index: Index) -> str | None:
+def _bad_term(roles: list[str], factors: list[Tensor], index: Index) -> str | None:
     """The first product that is not finite among those summed into one element of a matrix product."""
+    left, right = factors
     row = left[index[: left.dim() - 1]]
-    column = right if right.dim() == 1 else right[(*index[:-2], slice(None), index[-1])]
+    column = right if right.dim() == 1 else right.mT[(*index[:-2], index[-1])]
     bad = mask_of("any", row) | mask_of("any", column)
     if not bad.any():
         return None
-    factors = [factor[first_true(bad)].item() for factor in (row, column)]
-    return " * ".join(f"{role} {number(x)}".strip() for role, x in zip(roles, factors, strict=True))
+    term = [factor[first_true(bad)].item() for factor in (row, column)]
+    return " * ".join(f"{role} {number(x)}".strip() for role, x in zip(roles, term, strict=True))
 
 
 def _broadcasts(tensor: Tensor, result: Tensor) -> bool:

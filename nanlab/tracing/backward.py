@@ -1,19 +1,20 @@
 """Watches a backward pass through hooks on its nodes, which leave the arithmetic as it is."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointError
 
 from nanlab.tracing import internals, marks, ops
 from nanlab.tracing.arithmetic import GRADIENT, Replay, unseen
-from nanlab.tracing.elements import can_be_bad, counts_of, kinds_in, mask_of, readable
-from nanlab.tracing.forward import Recorder, Watcher
-from nanlab.tracing.graph import Counts
+from nanlab.tracing.elements import can_be_bad, count_bad, kinds_in, mask_of, readable
+from nanlab.tracing.forward import Recorder
 from nanlab.tracing.internals import GraphNode, Port
 from nanlab.tracing.invocation import tensors_in
 from nanlab.tracing.marks import Mark, births_in
@@ -29,8 +30,32 @@ class Hit:
     """A leaf whose gradient is not finite."""
 
     leaf: Value
+    key: int  # the same for every pass that reaches this tensor, even after an update
     marks: list[Mark]
-    counts: Counts
+    bad: int  # elements
+    has_nan: bool
+
+
+class Watcher(TorchFunctionMode):
+    """Sends this thread's torch calls to be watched. `inside` is the call whose Python backward is running."""
+
+    def __init__(self, backward: "Backward", inside: Call | None = None) -> None:
+        self.backward, self.inside, self.paused = backward, inside, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # This method must not become part of a compiled graph.
+        if torch.compiler.is_dynamo_compiling() or self.paused or internals.inside_transform():
+            return func(*args, **kwargs)
+        name = ops.raw_name(func)
+        if name is None:
+            if unannounced := internals.unannounced_backward():
+                self.paused = True
+                self.backward.join_theirs(*unannounced, self.inside, lambda: setattr(self, "paused", False))
+            return func(*args, **kwargs)
+        if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            return self.backward.run_theirs(func, args, kwargs, self.inside)
+        return self.backward.recorder.observe(name, func, args, kwargs, self.inside)
 
 
 class Backward:
@@ -38,9 +63,11 @@ class Backward:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
+        self.cleanup = contextlib.ExitStack()
         self.hits: list[Hit] = []
         self.inner_hits: list[Hit] = []  # from the function's own autograd.grad, whose results may be only a step
         self.leaves: dict[Value, Tensor] = {}
+        self.unread: list[Value] = []
         self.losses: list[tuple[Value, Tensor, list[Mark]]] = []  # what the function itself called backward on
         self.spreaders: list[tuple[Call, int]] = []  # with the births: one bad element became several
         self.converters: list[tuple[Call, int]] = []  # an inf became NaN
@@ -69,6 +96,7 @@ class Backward:
         """Find the gradients without leaving them anywhere."""
         nodes, leaves = self.graph([loss])
         keep = self.recorder.borrows_graph
+        self._note_roots([loss])
         self._stash = {}
         try:
             if any(is_checkpoint(node.name()) for node in nodes):
@@ -76,11 +104,12 @@ class Backward:
                 self._set_aside(leaves)
                 for leaf in leaves:
                     leaf.retain_grad()
-                self._watch([loss], nodes, lambda: loss.backward(retain_graph=keep))
+                with self._hooked(nodes), internals.watched():
+                    loss.backward(retain_graph=keep)
                 gradients: Iterable[Tensor | None] = [leaf.grad for leaf in leaves]
             else:
-                run = functools.partial(torch.autograd.grad, loss, leaves, retain_graph=keep, allow_unused=True)
-                gradients = self._watch([loss], nodes, run)
+                with self._hooked(nodes), internals.watched():
+                    gradients = torch.autograd.grad(loss, leaves, retain_graph=keep, allow_unused=True)
             self._collect(leaves, gradients, reader, self.hits)
         finally:
             for leaf, gradient in self._stash.values():
@@ -89,11 +118,36 @@ class Backward:
 
     def run_theirs(self, func: Any, args: tuple, kwargs: dict[str, Any], inside: Call | None) -> Any:
         """Watch a call of backward or autograd.grad that the traced function makes."""
-        recorder, returns = self.recorder, func is torch.autograd.grad
-        roots = tensors_in(args[:1])
+        nodes, finish = self._begin(func is torch.autograd.grad, args, kwargs, inside)
+        with self._hooked(nodes):
+            returned = func(*args, **kwargs)
+        finish(returned)
+        return returned
+
+    def join_theirs(self, args: tuple, kwargs: dict[str, Any], inside: Call | None, done: Callable[[], None]) -> None:
+        """Watch a call of autograd.backward that is already under way, and call `done` at its end."""
+        nodes, finish = self._begin(False, args, kwargs, inside)
+        hooks = self.cleanup.enter_context(contextlib.ExitStack())
+        hooks.enter_context(self._hooked(nodes))
+
+        def end() -> None:
+            hooks.close()
+            finish(None)
+            done()
+
+        with internals.unwatched():
+            node, _ = internals.port_of(args[0][0])
+        hooks.callback(node.register_prehook(lambda _: internals.after_this_backward(end)).remove)
+
+    def _begin(
+        self, returns: bool, args: tuple, kwargs: dict[str, Any], inside: Call | None
+    ) -> tuple[list[GraphNode], Callable[[Any], None]]:
+        """The nodes that a call will run, and what to do with its result. `returns` is for autograd.grad."""
+        recorder, roots = self.recorder, tensors_in(args[:1])
         with internals.unwatched():
             call = recorder.new_call("autograd.grad" if returns else "backward", inside)
             call.operands += [recorder.value_of(root, call) for root in roots]
+            self._note_roots(roots)
             nodes, leaves = self.graph(roots)
             seeds = [kwargs.get("gradient"), kwargs.get("grad_tensors"), kwargs.get("grad_outputs")]
             for root, seed in zip(roots, tensors_in(seeds), strict=False):
@@ -103,39 +157,41 @@ class Backward:
             if returns:
                 leaves = [leaf for leaf in args[1] if isinstance(leaf, Tensor)]
             else:
+                leaves = [leaf for leaf in leaves if leaf.is_leaf]
                 self._set_aside(leaves)
                 self._note_stale(leaves, call)
             if inside is None and not (returns and (kwargs.get("create_graph") or kwargs.get("retain_graph"))):
                 self.spent.update(nodes)
                 pairs = zip(call.operands, roots, strict=True)
                 self.losses += [(v, t.detach().clone(), recorder.ledger.read(t)) for v, t in pairs if t.numel() == 1]
-        returned = self._watch(roots, nodes, lambda: func(*args, **kwargs))
-        with internals.unwatched():
-            if returns and len(leaves) == len(returned):
-                self._collect(leaves, returned, call, self.inner_hits if inside is None else None)
-                recorder.count(call)
-                for gradient in tensors_in(returned):
-                    value = recorder.result_value(gradient, call)
-                    value.births = births_in(recorder.ledger.read(gradient))
-            elif not returns:
-                leaves = [leaf for leaf in leaves if leaf.is_leaf]
-                self._collect(leaves, [leaf.grad for leaf in leaves], call, self.hits)
-            if inside is None:
-                self._pending.clear()
-        return returned
 
-    def _watch(self, roots: list[Tensor], nodes: list[GraphNode], run: Callable[[], Any]) -> Any:
+        def finish(returned: Any) -> None:
+            with internals.unwatched():
+                if not returns:
+                    self._collect(leaves, [leaf.grad for leaf in leaves], call, self.hits)
+                elif len(leaves) == len(returned):
+                    self._collect(leaves, returned, call, self.inner_hits if inside is None else None)
+                    recorder.count(call)
+                    for gradient in tensors_in(returned):
+                        recorder.result_value(gradient, call).births = births_in(recorder.ledger.read(gradient))
+                if inside is None:
+                    self._pending.clear()
+
+        return nodes, finish
+
+    def _note_roots(self, roots: list[Tensor]) -> None:
+        for root in roots:
+            self._in_loss |= births_in(self.recorder.ledger.read(root), "nan") if root.numel() == 1 else 0
+
+    @contextlib.contextmanager
+    def _hooked(self, nodes: list[GraphNode]) -> Iterator[None]:
         handles = []
         try:
-            with internals.unwatched():
-                for root in roots:
-                    self._in_loss |= births_in(self.recorder.ledger.read(root), "nan") if root.numel() == 1 else 0
             for node in nodes:
                 if internals.function_class(node):
                     handles.append(node.register_prehook(functools.partial(self._before_python, node)))
                 handles.append(node.register_hook(functools.partial(self._after, node)))
-            with internals.watched():
-                return run()
+            yield
         finally:
             for handle in handles:
                 handle.remove()
@@ -165,6 +221,7 @@ class Backward:
             real = hits is not None and not (value.call and value.call.aside)
             if real and hits is self.hits:
                 self.leaves[value] = leaf
+                self.unread += [] if can_be_bad(elements) else [value]
             if can_be_bad(gradient) and (self._stash is not None or value.wants_gradient):
                 value.gradient = elements if self._stash is not None else elements.clone()
             port = internals.port_of(leaf)
@@ -173,7 +230,7 @@ class Backward:
                 value.gradient_births |= births_in(own)
                 self._mark_as_value(elements, own, kinds)
                 if real and hits is not None:
-                    hits.append(Hit(value, own, counts_of(elements)))
+                    hits.append(Hit(value, id(leaf), own, count_bad(elements), "nan" in kinds))
             self._pending.pop(port, None)
 
     def _mark_as_value(self, gradient: Tensor, own: list[Mark], kinds: tuple) -> None:
@@ -191,7 +248,7 @@ class Backward:
             for slot, gradient in enumerate(incoming):
                 if gradient is not None and (kinds := kinds_in(gradient)):
                     self._mark_as_value(gradient, self._arrived((node, slot), gradient), kinds)
-        internals.push_function_mode(Watcher(self.recorder, self.run_theirs, self.recorder.owners[node]))
+        internals.push_function_mode(Watcher(self, self.recorder.owners[node]))
 
     def _after(self, node: GraphNode, outgoing: Gradients, incoming: Gradients) -> None:
         python = internals.function_class(node) is not None
@@ -258,7 +315,7 @@ class Backward:
                 elif call.meeting is not None:
                     birth.evidence, birth.inner = call.meeting
                 self._finish(birth, given, result)
-                if value is not None and value.gradient is None and given and given[0].shape == value.shape:
+                if value and value.gradient is None and given and can_be_bad(given[0]):
                     value.gradient = given[0]
                 own = [*own, marks.newborn(birth.bit, "any", born, not own)]
             self._send(port, own, result)

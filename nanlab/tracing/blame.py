@@ -39,7 +39,7 @@ class Blame:
         self.faults: list[Fault] = []
         self.infinite_inputs: list[Birth] = []  # they made the loss infinite, which is no fault
         self._by_key: dict[Hashable, Fault] = {}
-        self._placed = 0
+        self._placed = self._excused = 0
         for mark in in_loss:
             self._place(mark, in_loss=True)
         self._place_all([mark for hit in hits for mark in hit.marks])
@@ -47,16 +47,16 @@ class Blame:
         self.faults.sort(key=lambda fault: fault.birth.bit)
         for fault in self.faults:
             fault.hits = [hit for hit in hits if births_in(hit.marks) & fault.births]
-            fault.hits = sorted({hit.leaf: hit for hit in fault.hits}.values(), key=lambda hit: hit.leaf.serial)
+            fault.hits = sorted({hit.key: hit for hit in fault.hits}.values(), key=lambda hit: hit.leaf.serial)
             fault.weights = [value for value, own in weights if births_in(own) & fault.births]
             key, phase = _key(fault.birth), fault.birth.phase
             alike = [birth for birth in self._each(fault.births) if birth.phase == phase and _key(birth) == key]
             fault.count = max(len({birth.call.place for birth in alike if not birth.repeat}), 1)
 
     def harmless(self) -> list[Birth]:
-        involved = sum(birth.bit for birth in set(self.infinite_inputs))
+        involved = self._excused
         for fault in self.faults:
-            involved |= fault.involved
+            involved |= fault.involved | fault.call.births | fault.call.place.inf_read
         return [
             birth
             for birth in self.births
@@ -78,6 +78,7 @@ class Blame:
             birth = self._first_cause(reached)
             if in_loss and birth.kind == "inf" and (given := self._infinite_input(birth)):
                 self.infinite_inputs.append(given)
+                self._excused |= reached.bit | given.bit
                 continue
             self._placed |= reached.bit
             origins = self._ancestry(birth)

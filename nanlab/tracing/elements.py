@@ -21,9 +21,10 @@ def can_be_bad(tensor: Tensor) -> bool:
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """The tensor without its graph, or the stored values of a sparse one."""
-    tensor = tensor.detach()
-    return internals.sparse_values(tensor) if "sparse" in str(tensor.layout) else tensor
+    """The tensor without its graph, or the stored values of a sparse or nested one."""
+    if tensor.layout is not torch.strided and not tensor.is_mkldnn:
+        return internals.stored_values(tensor.detach())
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def kinds_in(tensor: Tensor) -> tuple[Kind, ...]:
@@ -46,7 +47,7 @@ def mask_of(kind: Kind, tensor: Tensor) -> Tensor:
     if kind == "nan":
         return tensor.isnan()
     if kind == "any":
-        return ~tensor.isfinite()
+        return (tensor * 0).isnan()  # half the work of isfinite
     return tensor.isinf() & ~tensor.isnan() if tensor.is_complex() else tensor.isinf()
 
 
@@ -81,15 +82,25 @@ def number(value: float | complex, digits: int = 4) -> str:
     return f"{value + 0:.{digits}g}"  # adding 0 drops the sign of -0
 
 
+def count_bad(tensor: Tensor) -> int:
+    """How many elements are inf or NaN."""
+    # In pieces, so that the temporaries of an embedding's gradient stay in the cache.
+    return sum(int(torch.count_nonzero(piece * 0)) for piece in tensor.reshape(-1).split(1 << 16))
+
+
 def counts_of(tensor: Tensor) -> Counts:
-    if tensor.dtype not in _FLOATS:
-        tensor = tensor.float()
-    zero = tensor.numel() - int(torch.count_nonzero(tensor))
-    if not kinds_in(tensor):
-        return Counts(zero, tensor.numel() - zero, 0, 0, 0)
-    nan, inf = (int(torch.count_nonzero(mask_of(kind, tensor))) for kind in ("nan", "inf"))
+    zero, kinds = tensor.numel() - int(torch.count_nonzero(tensor)), kinds_in(tensor)
+    bad = count_bad(tensor) if kinds else 0
+    inf = int(torch.count_nonzero(mask_of("inf", tensor))) if len(kinds) == 2 else bad * ("inf" in kinds)
     neginf = int(torch.count_nonzero(tensor.isneginf())) if inf and not tensor.is_complex() else 0
-    return Counts(zero, tensor.numel() - zero - nan - inf, inf - neginf, neginf, nan)
+    return Counts(zero, tensor.numel() - zero - bad, inf - neginf, neginf, bad - inf)
+
+
+def first_bad(tensor: Tensor) -> Index:
+    """The index of the first inf or NaN of a tensor that has one."""
+    pieces = tensor.reshape(-1).split(1 << 16)
+    n = next(n for n, piece in enumerate(pieces) if kinds_in(piece))
+    return unravel((n << 16) + first_true(mask_of("any", pieces[n])), tuple(tensor.shape))
 
 
 def snapshot(tensor: Tensor, focus: Index) -> Snapshot:
@@ -117,7 +128,7 @@ def describe(tensor: Tensor) -> str:
         parts.append(f"from {number(finite.min().item())} to {number(finite.max().item())}")
     parts += [f"{n} {name}" for n, name in ((counts.posinf, "inf"), (counts.neginf, "-inf"), (counts.nan, "NaN")) if n]
     if counts.zero + counts.finite < tensor.numel():
-        parts.append(f"first at {list(unravel(first_true(mask_of('any', tensor)), tuple(tensor.shape)))}")
+        parts.append(f"first at {list(first_bad(tensor))}")
     return ", ".join([f"shape {list(tensor.shape)}", dtype_name(tensor.dtype), *parts])
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from nanlab.tracing.blame import Fault
-from nanlab.tracing.elements import Index, first_true, kinds_in, mask_of, snapshot, unravel
+from nanlab.tracing.elements import Index, first_bad, kinds_in, snapshot
 from nanlab.tracing.graph import MAX_NODES, Edge, Node
 from nanlab.tracing.places import Place
 from nanlab.tracing.record import Birth, Call, Value
@@ -150,7 +150,7 @@ class Excerpt:
         if not hidden and value.call is not None and (value.call.group, source) in self.sent:
             return bool(self.sent[value.call.group, source] & self.harmful)
         handed_on = value.gradient_births | sum(fault.births for fault, born in self.born_at.items() if born is value)
-        return bool(hidden and source.gradient_births & handed_on & self.harmful)
+        return bool((hidden or value.gradient is None) and source.gradient_births & handed_on & self.harmful)
 
     def _focus(self, value: Value, elements: dict[Fault, Index], tensors: list[Tensor | None]) -> Index:
         for fault, index in elements.items():
@@ -164,5 +164,5 @@ class Excerpt:
                 return index
         for tensor in reversed(tensors):
             if tensor is not None and kinds_in(tensor):
-                return unravel(first_true(mask_of("any", tensor)), value.shape)
+                return first_bad(tensor)
         return (0,) * len(value.shape)

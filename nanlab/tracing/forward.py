@@ -2,12 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from nanlab.tracing import internals, marks, ops
 from nanlab.tracing.arithmetic import Evidence, Replay, as_float, unseen
@@ -23,25 +21,6 @@ from nanlab.tracing.record import Birth, Call, Value, members
 _FEW_CALLS = 16  # a program this short keeps everything
 _SMALL_TENSOR, _MANY_VALUES = 4096, 500  # a longer one keeps its first small tensors
 _MAX_PINNED = 6  # and the tensors around its first births
-
-_BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-
-
-class Watcher(TorchFunctionMode):
-    """Hands each call on this thread to the recorder. `inside` is the call whose Python backward is running."""
-
-    def __init__(self, recorder: "Recorder", run_backward: Callable[..., Any], inside: Call | None = None) -> None:
-        self.recorder, self.run_backward, self.inside = recorder, run_backward, inside
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # this method must not become part of a compiled graph
-            return func(*args, **(kwargs or {}))
-        kwargs, name = kwargs or {}, ops.raw_name(func)
-        if name is None or internals.inside_transform():
-            return func(*args, **kwargs)
-        if name in ("backward", "grad") and func in _BACKWARDS:
-            return self.run_backward(func, args, kwargs, self.inside)
-        return self.recorder.observe(name, func, args, kwargs, self.inside)
 
 
 class Recorder:
@@ -77,6 +56,8 @@ class Recorder:
 
     def observe(self, name: str, func: Any, args: tuple, kwargs: dict[str, Any], inside: Call | None) -> Any:
         call = self.new_call(ops.parse(name)[0], inside)
+        if any(map(torch.nn.parameter.is_lazy, args)):
+            return func(*args, **kwargs)
         if COMPILED in (call.group.op, inside and inside.name):  # its buffers are filled out of sight
             self._compiled = self._compiled if inside else call.group
             return func(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that a new torch version has one file to check."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ GraphNode = Any  # autograd's nodes share no real base class
 Port = tuple[GraphNode, int]  # a node and one of its incoming gradients: where a tensor's gradient arrives
 
 _C: Any = torch._C
+_BACKWARD_IS_ANNOUNCED = "has_torch_function" in torch.autograd.backward.__code__.co_names
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
 unwatched = _C.DisableTorchFunction  # a context in which no function mode sees our own work
@@ -34,7 +36,9 @@ def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def sparse_values(tensor: Tensor) -> Tensor:
+def stored_values(tensor: Tensor) -> Tensor:
+    if tensor.layout is torch.jagged:
+        return vars(tensor)["_values"].detach()
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 
@@ -51,6 +55,26 @@ def function_class(node: GraphNode) -> type | None:
 def port_of(tensor: Tensor) -> Port:
     edge = torch.autograd.graph.get_gradient_edge(tensor)
     return edge.node, edge.output_nr
+
+
+def unannounced_backward() -> tuple[tuple, dict[str, Any]] | None:
+    """The arguments of the autograd.backward that is checking its tensors just above the calling mode.
+
+    Older torch does not hand that function to a mode, and a re-entrant checkpoint calls it.
+    """
+    if _BACKWARD_IS_ANNOUNCED:
+        return None
+    frame = sys._getframe(2).f_back
+    if frame is None or frame.f_code is not torch.autograd.backward.__code__:
+        return None
+    tensors, gradients = frame.f_locals["tensors"], frame.f_locals["grad_tensors_"]
+    with unwatched():
+        usable = all(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
+    return ((tensors,), {"grad_tensors": gradients}) if usable else None
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def push_function_mode(mode: TorchFunctionMode) -> None:

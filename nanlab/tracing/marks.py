@@ -5,6 +5,7 @@ in-place writes need no special care. Where an operation's rule is unknown, it i
 some of the bad elements made finite, to see which results depend on them.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -175,10 +176,8 @@ def inherit(
     if not suspects:
         return [[] for _ in results]
     everything = [Mark(births_in(mark for _, mark in suspects), kind, None, suspects[0][1].first_element())]
-    if len({mark.births for own in marks for mark in own}) == 1:
-        large = not partial and max(operands[i].numel() for i, _ in suspects) > EXACT_SIZE
-        if large or any(mark.where is None and _all_bad(kind, operands[i]) for i, mark in suspects):
-            return [[] if result is None else everything for result in results]
+    if _surely_inherited(kind, operands, marks, results, partial and rerun is None):
+        return [[] if result is None else everything for result in results]
     suspects = [(i, mark._replace(where=mark.spelled_out(operands[i]))) for i, mark in suspects]
     bad = [None if result is None else mask_of(kind, result) for result in results]
     try:
@@ -191,8 +190,19 @@ def inherit(
     return [_simplified(own, b) for own, b in zip(found, bad, strict=True)]
 
 
-def _all_bad(kind: Kind, tensor: Tensor) -> bool:
-    return bool(mask_of(kind, tensor).all())
+def _surely_inherited(
+    kind: Kind, operands: list[Tensor], marks: list[list[Mark]], results: list[Tensor | None], partial: bool
+) -> bool:
+    """Whether to give every bad result all the marks of its kind, without following each element."""
+    suspects = [(operand, mark) for operand, own in zip(operands, marks, strict=True) for mark in own]
+    alike = [(operand, mark) for operand, mark in suspects if mark.kind == kind]
+    lone = len({mark.births for _, mark in alike}) == 1
+    if max(operand.numel() for operand, _ in alike) <= EXACT_SIZE:
+        lone = len({mark.births for _, mark in suspects}) == 1
+        return lone and any(mark.where is None and bool(mask_of(kind, t).all()) for t, mark in alike)
+    if partial and results[0] is not None:
+        return lone and any(not (mask_of(kind, results[0]) & ~mask_of(kind, t)).any() for t, _ in alike)
+    return lone or kind == "inf"  # several large attention masks are not worth telling apart
 
 
 def _simplified(marks: list[Mark], bad: Tensor | None) -> list[Mark]:
@@ -261,18 +271,31 @@ class _Experiment:
     def _ancestors(self, cause: int, n: int, reached: Tensor) -> Tensor:
         """Which element of the birth each reached element descends from."""
         own = [where for _, births, where in self.suspects if births == cause]
-        if len(own) == 1 and own[0].shape == reached.shape and not (reached & (own[0] == 0)).any():
-            return own[0] * reached
+        candidates = torch.cat([where[where != 0] for where in own]).unique()
+        if len(candidates) > 1:
+            with contextlib.suppress(RuntimeError):  # the numbers may be outside the operation's domain
+                moved = self._moved(cause, n)
+                if torch.isin(moved[reached], candidates.float()).all():
+                    return moved.masked_fill(~reached, 0).int()
+            if len(own) == 1 and own[0].shape == reached.shape and not (reached & (own[0] == 0)).any():
+                return own[0] * reached
         # Bisect for the first that gets through; it is most often the very first.
-        candidates = torch.cat([where[where != 0] for where in own]).unique().tolist()
         low, high, middle = 0, len(candidates) - 1, 0
         while low < high:
-            if (self._bad_with(cause, candidates[middle])[n] & reached).any():
+            if (self._bad_with(cause, int(candidates[middle]))[n] & reached).any():
                 high = middle
             else:
                 low = middle + 1
             middle = (low + high) // 2
         return reached.int() * candidates[low]
+
+    def _moved(self, cause: int, n: int) -> Tensor:
+        """The result when each suspect holds its ancestor's number, which survives a mere rearrangement."""
+        operands = [self.cleaned.get(i, operand) for i, operand in enumerate(self.operands)]
+        for i, births, where in self.suspects:
+            if births == cause:  # the quarter shows up any arithmetic
+                operands[i] = torch.where(where != 0, where.to(operands[i].dtype) + 0.25, operands[i])
+        return self.rerun(operands)[n].real.float() - 0.25
 
 
 def _made_finite(kind: Kind, tensor: Tensor) -> Tensor:

@@ -92,7 +92,7 @@ def _role(frame: FrameType) -> Role:
         return "safe"
     if module == "torch.nn.modules.module." and code.co_name == "_call_impl":
         return "module"
-    if module.startswith(_COMPOSITE) and "<" not in code.co_qualname and code.co_name != "__get__":
+    if module.startswith(_COMPOSITE) and "<" not in code.co_qualname and code.co_name not in ("__get__", "forward"):
         return "composite"
     if module == "torch._dynamo.eval_frame." and code.co_name == "compile_wrapper":
         return "compiled"

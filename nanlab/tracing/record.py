@@ -41,7 +41,8 @@ class Value:
         self.serial, self.call = serial, call
         self.parents: list[Value] = call.operands if call else []
         self.source = weakref.ref(tensor)
-        self.shape, self.dtype, self.requires_grad = tuple(tensor.shape), tensor.dtype, tensor.requires_grad
+        self.shape = () if tensor.is_nested else tuple(tensor.shape)
+        self.dtype, self.requires_grad = tensor.dtype, tensor.requires_grad
         self.name: str | None = None
         self.reader: Place | None = None  # where data was first read
         self.births = self.gradient_births = 0

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from nanlab.tracing import internals
-from nanlab.tracing.backward import Backward
+from nanlab.tracing.backward import Backward, Watcher
 from nanlab.tracing.blame import Blame
 from nanlab.tracing.clues import Readers, gather
 from nanlab.tracing.excerpt import Excerpt
-from nanlab.tracing.forward import Recorder, Watcher
+from nanlab.tracing.forward import Recorder
 from nanlab.tracing.marks import Mark
 from nanlab.tracing.names import Names
 from nanlab.tracing.places import Locator
@@ -42,7 +42,7 @@ def trace(fn: Callable[..., Any], /, *inputs: Any, **kwargs: Any) -> Trace:
     backward = Backward(recorder)
     try:
         try:
-            with Watcher(recorder, backward.run_theirs):
+            with Watcher(backward):
                 returned = fn(*inputs, **kwargs)
         except Exception as error:
             _add_note(error, recorder, backward)
@@ -52,6 +52,7 @@ def trace(fn: Callable[..., Any], /, *inputs: Any, **kwargs: Any) -> Trace:
             with torch.no_grad():
                 return _conclude(loss, value, in_loss, recorder, backward)
     finally:
+        backward.cleanup.close()
         recorder.close()
 
 

@@ -8,7 +8,7 @@ import torch
 from nanlab.tracing import ops
 from nanlab.tracing.advice import advise
 from nanlab.tracing.arithmetic import Evidence, as_float
-from nanlab.tracing.backward import Backward, Hit
+from nanlab.tracing.backward import Backward
 from nanlab.tracing.blame import Blame, Fault
 from nanlab.tracing.clues import Clues
 from nanlab.tracing.elements import Index, counts_of, dtype_name, element_at, number, unravel
@@ -24,6 +24,8 @@ _WIDTH = 100  # of a quoted source line
 
 def listed(names: Iterable[str], limit: int = 3, more: str = "more") -> str:
     names = list(dict.fromkeys(names))
+    if len(names) > 2 and len("".join(names[:limit])) > 50:
+        limit = 2
     if len(names) > limit:
         names = [*names[: limit - 1], f"{len(names) - limit + 1} {more}"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
@@ -35,10 +37,6 @@ def _word(value: float) -> str:
 
 def _at(index: Index) -> str:
     return f" at {list(index)}" if index else ""
-
-
-def _bad(hit: Hit) -> int:
-    return hit.counts.nan + hit.counts.posinf + hit.counts.neginf
 
 
 class Wording:
@@ -61,7 +59,7 @@ class Wording:
         return f"{site.op} ({location(site)}{f', in {site.module}' if site.module else ''})"
 
     def headline(self, loss: float, blame: Blame) -> str:
-        by_leaf = {hit.leaf: hit for fault in blame.faults for hit in fault.hits}
+        by_leaf = {hit.key: hit for fault in blame.faults for hit in fault.hits}
         hits = sorted(by_leaf.values(), key=lambda hit: hit.leaf.serial)
         shown = _word(loss) if not math.isfinite(loss) else f"{loss + 0:.5g}"
         if not blame.faults:
@@ -73,10 +71,10 @@ class Wording:
             if weights:
                 return f"The update left inf or NaN in {weights}, although the loss is finite: {shown}"
             return f"An earlier loss was not finite, although the last one is: {shown}"
-        kind = "NaN" if any(hit.counts.nan for hit in hits) else "Infinite"
-        if kind == "NaN" and not all(hit.counts.nan for hit in hits):
+        kind = "NaN" if any(hit.has_nan for hit in hits) else "Infinite"
+        if kind == "NaN" and not all(hit.has_nan for hit in hits):
             kind = "NaN or infinite"
-        bad, size = sum(map(_bad, hits)), sum(math.prod(hit.leaf.shape) for hit in hits)
+        bad, size = sum(hit.bad for hit in hits), sum(math.prod(hit.leaf.shape) for hit in hits)
         leaves = listed(self.label(hit.leaf) for hit in hits)
         problem = f"{kind} gradient in {leaves} ({bad:,} of {size:,} element{'s' * (size != 1)})"
         if math.isfinite(loss):
@@ -84,14 +82,15 @@ class Wording:
         return f"{problem}, and the loss is {shown}"
 
     def notes(self, blame: Blame) -> tuple[str, ...]:
-        if not blame.infinite_inputs:
-            return (_COMPILED,) if blame.faults and self.backward.recorder.locator.met_compiled else ()
-        names = listed(
-            blame.numbers.get(birth) or self.label(birth.value) for birth in blame.infinite_inputs if birth.value
-        )
-        return (
-            f"The loss is infinite only because of the {_word(blame.infinite_inputs[0].number)} in {names}: no operation is at fault.",
-        )
+        notes, given = [], blame.infinite_inputs
+        if given:
+            names = listed(blame.numbers.get(birth) or self.label(birth.value) for birth in given if birth.value)
+            notes.append(f"The loss is infinite only because of the {_word(given[0].number)} in {names}.")
+        if blame.faults and self.backward.recorder.locator.met_compiled:
+            notes.append(_COMPILED)
+        if unread := listed(map(self.label, self.backward.unread)):
+            notes.append(f"The gradient of {unread} was not checked: the tracer cannot read this kind of tensor.")
+        return tuple(notes)
 
     def harmless(self, blame: Blame) -> tuple[str, ...]:
         texts = []
@@ -136,7 +135,7 @@ class Wording:
             birth.phase,
             value,
             node,
-            tuple(leaves),
+            tuple(dict.fromkeys(leaves)),
             fault.count,
             advice,
             (*lines,),
@@ -175,6 +174,7 @@ class Wording:
             lines += [f"    {hidden} ({evidence.kernel.strip('_')}); {result}. Its operands:"]
             lines += [f"        {operand}" for operand in evidence.summary]
             return lines + [f"    One term of that element's sum is {evidence.term}."] * bool(evidence.term)
+        composite = fault.call.place.composite and not birth.inner and not fault.call.place.op.startswith("safe.")
         text = f"    {reading.worded} = {number(reading.result)}"
         if (
             clues.backward
@@ -185,7 +185,7 @@ class Wording:
             kept = fault.call.operands[0].tensor()
             given = element_at(kept, reading.index) if kept is not None and kept.shape == evidence.shape else None
             text += "" if given is None else f", where the input is {number(given)}"
-        return [*lines, text + (f"  (in its {clues.op})" if fault.call.place.composite and not birth.inner else "")]
+        return [*lines, text + (f"  (in its {clues.op})" if composite else "")]
 
     def _causes(self, fault: Fault, clues: Clues) -> list[str]:
         lines, origin, evidence = [], clues.origin, clues.evidence
@@ -238,7 +238,7 @@ class Wording:
             passed = (call.place for call, births in self.backward.spreaders if births & fault.births)
             spreaders = [place.op for place in passed if place is not fault.call.place]
         if spreaders and fault.hits:
-            whole = only and all(_bad(hit) == math.prod(hit.leaf.shape) > 1 for hit in fault.hits)
+            whole = only and all(hit.bad == math.prod(hit.leaf.shape) > 1 for hit in fault.hits)
             lines.append(
                 f"Spread by {listed(spreaders, 3, 'other operations')} to {'every element of ' * whole}{leaves}."
             )

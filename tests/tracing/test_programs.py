@@ -4,7 +4,7 @@ import torch
 import nanlab
 from nanlab.tracing.graph import MAX_NODES
 from tests.tracing.programs import invented, quiet, reported
-from tests.tracing.programs.common import cases, culprits
+from tests.tracing.programs.common import cases, culprits, fails_unwatched
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -21,8 +21,8 @@ def lines(finding, module):
 
 @pytest.mark.parametrize("case", cases(reported))
 def test_a_reported_failure_is_one_finding_at_its_line(case):
-    (finding,) = traced(case).findings
-    assert culprits(case)[0] in lines(finding, reported)
+    located = [culprits(case)[0] in lines(finding, reported) for finding in traced(case).findings]
+    assert located == [True] * fails_unwatched(case)
 
 
 @pytest.mark.parametrize("case", cases(invented))

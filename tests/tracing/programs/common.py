@@ -27,3 +27,11 @@ def cases(module):
 def culprits(case):
     lines, start = inspect.getsourcelines(case)
     return [start + n for n, line in enumerate(lines) if "# <- culprit" in line]
+
+
+def fails_unwatched(case):
+    """Whether plain autograd gives inf or NaN: some of the programs are cured in newer torch."""
+    fn, inputs = case()
+    loss = fn(*inputs)
+    loss.backward()
+    return not all(t.isfinite().all() for t in (loss, *(x.grad for x in inputs if x.grad is not None)))

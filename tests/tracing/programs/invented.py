@@ -19,6 +19,7 @@ def two_faults_two_leaves():
         first = a.sqrt().sum()  # <- culprit
         second = b.acos().sum()  # <- culprit
         return first + second
+
     return fn, (leaf([0.0, 1.0]), leaf([0.5, 1.0]))
 
 
@@ -27,6 +28,7 @@ def two_faults_in_one_chain():
         angle = x.acos()  # <- culprit
         root = (angle - torch.tensor([-1.0, 0.5]).clamp(max=angle.detach())).sqrt()  # <- culprit
         return root.sum()
+
     return fn, (leaf([1.0, 0.99]),)
 
 
@@ -35,6 +37,7 @@ def forward_fault_and_backward_fault():
         logs = a.log()  # <- culprit
         roots = b.sqrt()  # <- culprit
         return torch.cat([logs, roots]).sum()
+
     return fn, (leaf([-1.0, 1.0]), leaf([0.0, 1.0]))
 
 
@@ -44,6 +47,7 @@ def decoy_nan_shares_a_tensor_with_the_real_one():
         real = x.asin()  # <- culprit
         both = torch.stack([decoy, real]).T.contiguous()
         return both[1].sum()
+
     return fn, (leaf([0.5, 2.0]), torch.tensor([-1.0, 1.0]))
 
 
@@ -52,6 +56,7 @@ def missing_value_and_negative_value_in_one_log():
         shifted = readings + x  # <- culprit
         logs = shifted.log()  # <- culprit
         return logs[1:].sum()
+
     return fn, (leaf([0.0, 0.0, 0.0]), torch.tensor([NAN, 2.0, -3.0]))
 
 
@@ -59,6 +64,7 @@ def same_op_makes_a_decoy_and_a_real_nan():
     def fn(x, keep):
         logs = x.log()  # <- culprit
         return (logs * 2)[keep].sum()
+
     return fn, (leaf([-1.0, 2.0, -3.0]), torch.tensor([False, True, True]))
 
 
@@ -68,6 +74,7 @@ def attention_mask_beside_a_zero_distance():
         mixed = weights @ x
         distance = (mixed[0] - x[0]).square().sum().sqrt()  # <- culprit
         return mixed.sum() + distance
+
     return fn, (leaf(randn(3, 2)), torch.ones(3, 3, dtype=torch.bool).triu(1))
 
 
@@ -77,6 +84,7 @@ def discarded_gradient_nan_beside_a_real_one():
         angle = (shifted + 1).acos()  # <- culprit
         decoy = shifted.masked_fill(shifted < 0, 0).add(torch.tensor([0.0, 1.0])).sqrt()
         return angle.sum() + decoy.sum()
+
     return fn, (leaf([0.5, 1.0]),)
 
 
@@ -85,6 +93,7 @@ def where_picks_one_of_two_nans():
         unused = y.log()
         used = x.log()  # <- culprit
         return torch.where(x < 0, used, unused).sum()
+
     return fn, (leaf([-1.0, 1.0]), torch.tensor([-1.0, 1.0]))
 
 
@@ -94,6 +103,7 @@ def one_mask_feeds_two_faults():
         scaled = masked.detach() * gain  # <- culprit
         totals = (masked + scores).logsumexp(1)  # <- culprit
         return scaled[0].softmax(0)[0] + totals[0]
+
     return fn, (leaf(randn(2, 2)), leaf(2.0), torch.tensor([[False, True], [True, True]]))
 
 
@@ -102,6 +112,7 @@ def decoy_in_a_large_tensor():
         hidden = (readings * 2).nan_to_num(1.0) + x
         logs = hidden.log()  # <- culprit
         return logs.mean()
+
     readings = torch.ones(300, 300)
     readings[0, 0], readings[200, 7] = NAN, -5.0
     return fn, (leaf(torch.zeros(300, 300)), readings)
@@ -116,6 +127,7 @@ def same_fault_in_every_step():
         for t in range(50):
             total = total + (x * t * 0).sqrt().sum()  # <- culprit
         return total
+
     return fn, (leaf([1.0, 2.0]),)
 
 
@@ -125,6 +137,7 @@ def only_a_late_step_matters():
         for t in range(6):
             steps.append((x - 10 - t).log())  # <- culprit
         return torch.stack(steps)[4].sum()
+
     return fn, (leaf([1.0, 20.0]),)
 
 
@@ -133,6 +146,7 @@ def recurrence_explodes():
         for _ in range(60):
             state = state @ weight  # <- culprit
         return state.sum()
+
     return fn, (leaf(torch.full((2, 2), 5.0)), torch.ones(1, 2))
 
 
@@ -141,6 +155,7 @@ def gradient_explodes_through_time():
         for _ in range(60):
             state = (state * gain).tanh()  # <- culprit
         return state.sum()
+
     return fn, (leaf(10.0), leaf([0.0, 0.0]))
 
 
@@ -148,20 +163,25 @@ def nested_module_normalises_a_dead_row():
     class Unit(nn.Module):
         def forward(self, x):
             return x / x.pow(2).sum(-1, keepdim=True).sqrt()  # <- culprit
+
     torch.manual_seed(0)
     block = nn.Sequential(nn.Linear(2, 3, bias=False), nn.ReLU(), Unit())
     model = nn.Sequential(block, nn.Linear(3, 1))
+
     def fn(x):
         return model(x).mean()
+
     return fn, (torch.tensor([[1.0, -2.0], [0.0, 0.0]]),)
 
 
 def batch_norm_spreads_one_missing_value():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv1d(1, 2, 1), nn.BatchNorm1d(2), nn.ReLU(inplace=True))
+
     def fn(batch):
         out = model(batch["signal"])  # <- culprit
         return out[0].mean()
+
     signal = randn(3, 1, 4)
     signal[2, 0, 1] = NAN
     return fn, ({"signal": signal},)
@@ -169,9 +189,11 @@ def batch_norm_spreads_one_missing_value():
 
 def lstm_reads_nan_padding():
     lstm = nn.LSTM(2, 3)
+
     def fn(x):
         out, _ = lstm(x)  # <- culprit
         return out[:2].sum()
+
     x = randn(3, 1, 2)
     x[2] = NAN
     return fn, (x,)
@@ -180,8 +202,10 @@ def lstm_reads_nan_padding():
 def weight_is_already_nan():
     model = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 1))
     model[2].weight.data[0, 1] = NAN
+
     def fn(x):
         return model(x).sum()  # <- culprit
+
     return fn, (randn(3, 2),)
 
 
@@ -190,6 +214,7 @@ def pairwise_distance_diagonal():
         gaps = points[:, None] - points[None]
         distances = gaps.pow(2).sum(-1) ** 0.5  # <- culprit
         return distances.triu(1).sum()
+
     return fn, (leaf(randn(3, 2)),)
 
 
@@ -202,6 +227,7 @@ def in_place_on_a_view():
         row = y[1]
         row.div_(divisor)  # <- culprit
         return y.T[0].sum()
+
     return fn, (leaf([[1.0, 2.0], [3.0, 4.0]]), torch.tensor([1.0, 0.0]))
 
 
@@ -211,6 +237,7 @@ def view_taken_before_the_write():
         last = y[1:]
         y.log_()  # <- culprit
         return last.sum()
+
     return fn, (leaf([-1.0, 2.0, -3.0]),)
 
 
@@ -219,6 +246,7 @@ def augmented_assignment_to_a_slice():
         y = x.clone()
         y[:2] /= torch.zeros(2)  # <- culprit
         return y.sum()
+
     return fn, (leaf([0.0, 0.0, 1.0]),)
 
 
@@ -227,6 +255,7 @@ def one_of_several_outputs():
         mean, variance = x.chunk(2)
         spread = variance.sqrt()  # <- culprit
         return (mean + spread).sum()
+
     return fn, (leaf([1.0, 2.0, 0.0, 4.0]),)
 
 
@@ -234,6 +263,7 @@ def repeated_eigenvalues():
     def fn(matrix):
         _, vectors = torch.linalg.eigh(matrix)  # <- culprit
         return (vectors * torch.tensor([[1.0, 2.0], [5.0, 3.0]])).sum()
+
     return fn, (leaf(torch.eye(2)),)
 
 
@@ -245,12 +275,14 @@ def complex_log_of_an_empty_bin():
         spectrum = torch.fft.rfft(signal)
         logs = spectrum.log()  # <- culprit
         return logs[0].real
+
     return fn, (leaf([1.0, 1.0, 1.0, 1.0]),)
 
 
 def magnitude_by_hand():
     def fn(z):
         return (z.real**2 + z.imag**2).sqrt().sum()  # <- culprit
+
     return fn, (leaf([1 + 1j, 0j]),)
 
 
@@ -258,12 +290,14 @@ def square_underflows_in_half():
     def fn(x):
         scale = x.pow(2).mean().rsqrt()  # <- culprit
         return (x * scale).sum()
+
     return fn, (leaf([1e-4, 1e-4], torch.float16),)
 
 
 def normalize_in_half():
     def fn(x):
         return F.normalize(x).sum()  # <- culprit
+
     return fn, (leaf([[0.0, 0.0]], torch.float16),)
 
 
@@ -271,6 +305,7 @@ def gradient_overflows_a_cast():
     def fn(x):
         wide = x.float()  # <- culprit
         return (wide * 1e6).sum()
+
     return fn, (leaf([1.0], torch.float16),)
 
 
@@ -278,6 +313,7 @@ def sigmoid_by_hand():
     def fn(x):
         grown = torch.exp(-x)  # <- culprit
         return (1 / (1 + grown)).sum()
+
     return fn, (leaf([0.0, -100.0]),)
 
 
@@ -285,12 +321,14 @@ def softmax_by_hand():
     def fn(x):
         grown = x.exp()
         return (grown / grown.sum())[1]  # <- culprit
+
     return fn, (leaf([0.0, 100.0]),)
 
 
 def log_of_an_underflowed_softmax():
     def fn(x):
         return -x.softmax(0).log()[0]  # <- culprit
+
     return fn, (leaf([0.0, -200.0]),)
 
 
@@ -298,12 +336,14 @@ def label_is_a_masked_class():
     def fn(logits, banned):
         masked = logits.masked_fill(banned, -INF)  # <- culprit
         return F.cross_entropy(masked, torch.tensor(1))
+
     return fn, (leaf([0.0, 1.0]), torch.tensor([False, True]))
 
 
 def mean_of_nothing():
     def fn(x):
         return x[x > 5].mean()  # <- culprit
+
     return fn, (leaf([0.0, 1.0]),)
 
 
@@ -312,6 +352,7 @@ def dropout_meets_a_mask():
         torch.manual_seed(0)
         dropped = F.dropout(x, 0.9)  # <- culprit
         return dropped.logsumexp(0)
+
     return fn, (leaf([0.0] + [-INF] * 9),)
 
 
@@ -319,25 +360,30 @@ def sum_of_gradients_overflows():
     def fn(x):
         tiny = x * 1e-38  # <- culprit
         return tiny * 3e38 + tiny * 3e38
+
     return fn, (leaf(1.0),)
 
 
 def learned_exponent_of_a_negative_base():
     def fn(exponent, base):
         return base.pow(exponent).sum()  # <- culprit
+
     return fn, (leaf(2.0), torch.tensor([-1.0, 2.0]))
 
 
 def beta_density_at_the_edge():
     def fn(alpha):
         return distributions.Beta(alpha, 2.0).log_prob(torch.tensor(0.0))  # <- culprit
+
     return fn, (leaf(2.0),)
 
 
 def sparse_gradient():
     table = nn.Embedding.from_pretrained(torch.zeros(4, 2), freeze=False, sparse=True)
+
     def fn(ids):
         return table(ids).sqrt().sum()  # <- culprit
+
     return fn, (torch.tensor([1, 3]),)
 
 
@@ -373,6 +419,7 @@ def custom_function_only_passes_it_on():
     def fn(x):
         scaled = _Scale.apply(x, torch.tensor([0.0, 1.0]))
         return scaled.sqrt().sum()  # <- culprit
+
     return fn, (leaf([1.0, 1.0]),)
 
 
@@ -380,6 +427,7 @@ def custom_function_saved_a_nan():
     def fn(x, factor):
         scaled = _Scale.apply(x, factor)  # <- culprit
         return scaled[0]
+
     return fn, (leaf([1.0, 1.0]), torch.tensor([1.0, NAN]))
 
 
@@ -388,25 +436,32 @@ def custom_function_leaves_torch():
         first = _ThroughPython.apply(x)  # <- culprit
         second = _Scale.apply(x, torch.ones(1))
         return (first + second).sum()
+
     return fn, (leaf([1.0]),)
 
 
 def non_reentrant_checkpoint():
     linear = nn.Linear(2, 2, bias=False)
+
     def block(x):
         hidden = linear(x)
         return hidden.square().sum(1).sqrt()  # <- culprit
+
     def fn(x):
         return checkpoint(block, x, use_reentrant=False).sum()
+
     return fn, (torch.tensor([[1.0, 2.0], [0.0, 0.0]]),)
 
 
 def forward_nan_in_a_reentrant_checkpoint():
     linear = nn.Linear(2, 2)
+
     def block(x):
         return linear(x.sqrt())  # <- culprit
+
     def fn(x):
         return checkpoint(block, x * 1, use_reentrant=True).sum()
+
     return fn, (leaf([[1.0, -2.0]]),)
 
 
@@ -414,13 +469,16 @@ def fault_in_a_branch_of_safe_where():
     def fn(x):
         def root(x):
             return (x - 1).sqrt()  # <- culprit
+
         return safe.where(x > 0, root, lambda x: x, x).sum()
+
     return fn, (leaf([-1.0, 1.0, 2.0]),)
 
 
 def training_step_with_clipping():
     model = nn.Linear(2, 1, bias=False)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
     def fn(x):
         optimizer.zero_grad()
         loss = model(x).square().mean().sqrt()  # <- culprit
@@ -428,17 +486,20 @@ def training_step_with_clipping():
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         return loss.item()
+
     return fn, (torch.zeros(3, 2),)
 
 
 def update_spoils_half_weights():
     model = nn.Linear(2, 1, bias=False, dtype=torch.float16)
     optimizer = torch.optim.Adam(model.parameters(), foreach=True)
+
     def fn(x):
         loss = model(x).sum()
         loss.backward()
         optimizer.step()  # <- culprit
         return loss
+
     return fn, (torch.tensor([[1.0, 0.0]], dtype=torch.float16),)
 
 
@@ -447,4 +508,5 @@ def inner_gradient_is_infinite():
         inner = w.sqrt().sum()  # <- culprit
         (slope,) = torch.autograd.grad(inner, w, create_graph=True)
         return (w - 0.1 * slope).square().sum()
+
     return fn, (leaf([0.0, 1.0]),)

@@ -19,6 +19,7 @@ def sqrt_eps_outside():
 
     After https://github.com/richzhang/PerceptualSimilarity/issues/69
     """
+
     def fn(x):
         squares = x.square()
         energy = squares.sum(1, keepdim=True)
@@ -26,6 +27,7 @@ def sqrt_eps_outside():
         guarded = length + 1e-3
         unit = x / guarded
         return unit.sum()
+
     return fn, (leaf([[3.0, 4.0], [0.0, 0.0]]),)
 
 
@@ -34,9 +36,11 @@ def rmse_perfect_fit():
 
     After https://discuss.pytorch.org/t/function-mselossbackward-returned-nan-values-in-its-0th-output/94875
     """
+
     def fn(pred, target):
         mse = F.mse_loss(pred, target)
         return mse.sqrt()  # <- culprit
+
     return fn, (leaf([1.5, -2.0]), torch.tensor([1.5, -2.0]))
 
 
@@ -45,10 +49,12 @@ def acos_clamped_to_one():
 
     After https://github.com/pytorch/pytorch/issues/8069
     """
+
     def fn(cosine):
         bounded = cosine.clamp(-1.0, 1.0)
         angle = bounded.acos()  # <- culprit
         return angle.sum()
+
     return fn, (leaf([0.6, 1.0]),)
 
 
@@ -57,9 +63,11 @@ def atan2_almost_origin():
 
     After https://github.com/facebookresearch/fairchem/pull/1574
     """
+
     def fn(y, x):
         azimuth = torch.atan2(y, x)  # <- culprit
         return azimuth.sum()
+
     return fn, (leaf([1.0, 1e-21]), leaf([1.0, 0.0]))
 
 
@@ -68,6 +76,7 @@ def focal_gamma_below_one():
 
     After https://github.com/kornia/kornia/issues/918
     """
+
     def fn(logit):
         prob = logit.sigmoid()
         miss = 1.0 - prob
@@ -76,6 +85,7 @@ def focal_gamma_below_one():
         terms = weight * log_prob
         total = terms.sum()
         return total.neg()
+
     return fn, (leaf([0.0, 25.0]),)
 
 
@@ -84,9 +94,11 @@ def pow_negative_base():
 
     After https://github.com/pytorch/pytorch/issues/75405
     """
+
     def fn(pixels):
         corrected = pixels.pow(1.5)  # <- culprit
         return corrected.sum()
+
     return fn, (leaf([0.25, -0.01]),)
 
 
@@ -95,11 +107,13 @@ def std_of_one_sample():
 
     After https://github.com/pytorch/pytorch/issues/29372
     """
+
     def fn(x):
         spread = x.std()  # <- culprit
         guarded = spread + 1e-3
         scaled = x / guarded
         return scaled.sum()
+
     return fn, (leaf([2.0]),)
 
 
@@ -111,12 +125,14 @@ def entropy_of_masked_logits():
 
     After https://github.com/huggingface/trl/issues/7221
     """
+
     def fn(logits):
         log_p = logits.log_softmax(0)
         p = log_p.exp()
         terms = p * log_p  # <- culprit
         total = terms.sum()
         return total.neg()
+
     return fn, (leaf([0.0, 1.0, -INF]),)
 
 
@@ -125,9 +141,11 @@ def kl_div_learned_zero_target():
 
     After https://github.com/pytorch/pytorch/issues/89558
     """
+
     def fn(teacher, student_log_p):
         target = teacher.softmax(0)
         return F.kl_div(student_log_p, target, reduction="sum")  # <- culprit
+
     return fn, (leaf([0.0, 1.0, -150.0]), torch.full((3,), 1 / 3).log())
 
 
@@ -136,10 +154,12 @@ def categorical_entropy_weighted():
 
     After https://github.com/pytorch/pytorch/issues/40553
     """
+
     def fn(logits):
         policy = distributions.Categorical(logits=logits)
         entropy = policy.entropy()  # <- culprit
         return entropy * 2.0
+
     return fn, (leaf([0.0, 1.0, -INF]),)
 
 
@@ -148,6 +168,7 @@ def bce_by_hand_saturated():
 
     After https://github.com/pytorch/pytorch/issues/24933
     """
+
     def fn(logit, label):
         p = logit.sigmoid()
         q = 1.0 - p
@@ -159,6 +180,7 @@ def bce_by_hand_saturated():
         both = positive + negative
         total = both.sum()
         return total.neg()
+
     return fn, (leaf([0.0, 20.0]), torch.tensor([1.0, 1.0]))
 
 
@@ -167,11 +189,13 @@ def softplus_by_hand():
 
     After https://github.com/pytorch/pytorch/issues/17455
     """
+
     def fn(x):
         grown = x.exp()  # <- culprit
         shifted = grown + 1.0
         soft = shifted.log()
         return soft.sum()
+
     return fn, (leaf([0.0, 95.0]),)
 
 
@@ -180,6 +204,7 @@ def squashed_action_log():
 
     After https://github.com/cpnota/autonomous-learning-library/issues/139
     """
+
     def fn(raw):
         squashed = raw.tanh()
         action = squashed * 3.0
@@ -187,6 +212,7 @@ def squashed_action_log():
         slope = 1.0 - squares
         correction = slope.log()  # <- culprit
         return correction.sum()
+
     return fn, (leaf([0.1, 1.0]),)
 
 
@@ -195,9 +221,11 @@ def logaddexp_two_impossible():
 
     After https://github.com/pytorch/pytorch/issues/49724
     """
+
     def fn(a, b, c):
         dead = torch.logaddexp(a, b)  # <- culprit
         return torch.logaddexp(dead, c)
+
     return fn, (leaf(-INF), leaf(-INF), leaf(0.5))
 
 
@@ -206,9 +234,11 @@ def logcumsumexp_masked_prefix():
 
     After https://github.com/pytorch/pytorch/issues/52213
     """
+
     def fn(x):
         running = x.logcumsumexp(0)  # <- culprit
         return running[-1]
+
     return fn, (leaf([-INF, 0.0, 0.0]),)
 
 
@@ -217,9 +247,11 @@ def ctc_input_too_short():
 
     After https://github.com/pytorch/pytorch/issues/14401
     """
+
     def fn(logits, labels):
         log_p = logits.log_softmax(-1)
         return F.ctc_loss(log_p, labels, (2,), (2,))  # <- culprit
+
     return fn, (leaf(randn(2, 1, 3)), torch.tensor([[1, 1]]))
 
 
@@ -228,11 +260,13 @@ def normal_collapsed_scale():
 
     After https://github.com/leggedrobotics/rsl_rl/pull/190
     """
+
     def fn(log_scale, value):
         scale = log_scale.exp()
         density = distributions.Normal(0.0, scale)
         log_p = density.log_prob(value)  # <- culprit
         return log_p.neg()
+
     return fn, (leaf(-25.0), torch.tensor(1.0))
 
 
@@ -244,11 +278,13 @@ def softmax_fully_masked_row():
 
     After https://github.com/pytorch/pytorch/issues/31829
     """
+
     def fn(scores, bias, values):
         masked = scores + bias
         weights = masked.softmax(-1)  # <- culprit
         mixed = weights @ values
         return mixed[0]
+
     bias = torch.tensor([[0.0, 0.0], [-INF, -INF]])
     return fn, (leaf([[0.0, 0.0], [1.0, 2.0]]), bias, leaf([1.0, 3.0]))
 
@@ -259,10 +295,12 @@ def mha_fully_padded_sequence():
     After https://github.com/pytorch/pytorch/issues/41508
     """
     attention = small_attention()
+
     def fn(x, padding):
         out, _ = attention(x, x, x, key_padding_mask=padding)  # <- culprit
         real = out[0]
         return real.sum()
+
     return fn, (leaf(randn(2, 2, 4)), torch.tensor([[False, False], [True, True]]))
 
 
@@ -271,10 +309,12 @@ def temperature_after_mask():
 
     After https://github.com/NVIDIA-NeMo/Automodel/pull/3850
     """
+
     def fn(temperature, scores, padded, label):
         masked = scores.masked_fill(padded, -INF)
         scaled = masked / temperature  # <- culprit
         return F.cross_entropy(scaled, label)
+
     padded = torch.tensor([False, False, True])
     return fn, (leaf(1.0), torch.tensor([1.0, 0.0, 4.0]), padded, torch.tensor(0))
 
@@ -284,11 +324,13 @@ def divide_then_overwrite():
 
     After https://github.com/pytorch/pytorch/issues/4132
     """
+
     def fn(totals, counts):
         means = totals / counts  # <- culprit
         empty = counts == 0
         means[empty] = 0.0
         return means.sum()
+
     return fn, (leaf([6.0, 2.0]), torch.tensor([4.0, 0.0]))
 
 
@@ -297,11 +339,13 @@ def mean_over_empty_mask():
 
     After https://github.com/Zhen-Dong/Magic-Me/issues/14
     """
+
     def fn(token_loss, mask):
         kept = token_loss * mask
         total = kept.sum()
         count = mask.sum()
         return total / count  # <- culprit
+
     return fn, (leaf([0.7, 1.2]), torch.zeros(2))
 
 
@@ -310,8 +354,10 @@ def cross_entropy_all_ignored():
 
     After https://github.com/pytorch/pytorch/issues/70348
     """
+
     def fn(logits, labels):
         return F.cross_entropy(logits, labels)  # <- culprit
+
     return fn, (leaf([[0.0, 1.0], [2.0, 0.5]]), torch.tensor([-100, -100]))
 
 
@@ -320,9 +366,11 @@ def nanmean_shared_gain():
 
     After https://github.com/pytorch/pytorch/issues/67180
     """
+
     def fn(gain, readings):
         scaled = gain * readings  # <- culprit
         return scaled.nanmean()
+
     return fn, (leaf(0.5), torch.tensor([4.0, NAN, 8.0]))
 
 
@@ -331,10 +379,12 @@ def linear_with_missing_row():
 
     After https://github.com/pytorch/pytorch/issues/23156
     """
+
     def fn(weight, rows):
         out = F.linear(rows, weight)  # <- culprit
         complete = out[0]
         return complete.sum()
+
     return fn, (leaf([[0.5, -1.0]]), torch.tensor([[1.0, 2.0], [NAN, 3.0]]))
 
 
@@ -346,11 +396,13 @@ def svd_repeated_values():
 
     After https://github.com/pytorch/pytorch/issues/49886
     """
+
     def fn(matrix, weight):
         u, _, vh = torch.linalg.svd(matrix)  # <- culprit
         rotation = u @ vh
         terms = rotation * weight
         return terms.sum()
+
     return fn, (leaf([[2.0, 0.0], [0.0, 2.0]]), torch.tensor([[1.0, 2.0], [6.0, 4.0]]))
 
 
@@ -359,10 +411,12 @@ def logdet_singular_gram():
 
     After https://github.com/pytorch/pytorch/issues/45805
     """
+
     def fn(items):
         gram = torch.inner(items, items)
         volume = gram.logdet()  # <- culprit
         return volume.neg()
+
     return fn, (leaf([[1.0, 0.0], [1.0, 0.0]]),)
 
 
@@ -371,9 +425,11 @@ def cholesky_unchecked():
 
     After https://github.com/pytorch/pytorch/issues/16780
     """
+
     def fn(covariance):
         factor, _ = torch.linalg.cholesky_ex(covariance)  # <- culprit
         return factor.sum()
+
     return fn, (leaf([[4.0, 2.0], [2.0, 1.0]]),)
 
 
@@ -385,11 +441,13 @@ def autocast_score_overflow():
 
     After https://github.com/pytorch/pytorch/issues/40497
     """
+
     def fn(query, keys):
         with torch.autocast("cpu", dtype=torch.float16):
             scores = query @ keys
             weights = scores.softmax(-1)  # <- culprit
         return weights[0, 0]
+
     return fn, (leaf([[300.0, 300.0]]), torch.tensor([[200.0, 1.0], [200.0, 1.0]]))
 
 
@@ -398,6 +456,7 @@ def adam_half_epsilon():
 
     After https://github.com/pytorch/pytorch/issues/147437
     """
+
     def fn(x, start, last_grad):
         weight = start.clone()
         weight.grad = last_grad
@@ -405,6 +464,7 @@ def adam_half_epsilon():
         optimizer.step()  # <- culprit
         terms = weight * x
         return terms.sum()
+
     half = torch.float16
     return fn, (leaf([1.0, 2.0], half), torch.ones(2, dtype=half), torch.tensor([0.5, 0.0], dtype=half))
 
@@ -431,9 +491,11 @@ def custom_function_surrogate():
 
     After https://github.com/jeshraghian/snntorch/issues/427
     """
+
     def fn(voltage):
         spikes = _Spike.apply(voltage)  # <- culprit
         return spikes.sum()
+
     return fn, (leaf([0.0, -110.0]),)
 
 
@@ -442,12 +504,15 @@ def checkpointed_distance():
 
     After https://github.com/pytorch/pytorch/pull/2775
     """
+
     def fn(a, b):
         def block(gap):
             energy = gap.dot(gap)
             return energy.sqrt()  # <- culprit
+
         gap = a - b
         return checkpoint(block, gap, use_reentrant=True)
+
     return fn, (leaf([1.0, 2.0]), torch.tensor([1.0, 2.0]))
 
 
@@ -456,6 +521,7 @@ def gradient_penalty_dead_critic():
 
     After https://github.com/pytorch/pytorch/issues/2534
     """
+
     def fn(weight, sample):
         hidden = weight.dot(sample)
         score = hidden.relu()
@@ -464,6 +530,7 @@ def gradient_penalty_dead_critic():
         length = energy.sqrt()  # <- culprit
         excess = length - 1.0
         return excess.square()
+
     return fn, (leaf([1.0, 2.0]), leaf([-1.0, -1.0]))
 
 
@@ -472,9 +539,11 @@ def norm_second_derivative():
 
     After https://github.com/pytorch/functorch/issues/1097
     """
+
     def fn(position):
         length = torch.linalg.vector_norm(position)  # <- culprit
         energy = length.square()
         (force,) = torch.autograd.grad(energy, position, create_graph=True)
         return force.sum()
+
     return fn, (leaf([0.0, 0.0]),)

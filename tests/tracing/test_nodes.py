@@ -1,0 +1,111 @@
+"""The part of a run that a Trace keeps for the picture."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import nanlab
+from nanlab import safe
+from nanlab.tracing.graph import MAX_NODES, Counts
+from tests.tracing.programs import invented
+from tests.tracing.programs.common import INF, leaf
+
+
+def outline(result):
+    return [(n.kind, n.name, n.site and n.site.op, [edge.source for edge in n.operands]) for n in result.nodes]
+
+
+def test_a_healthy_small_program_is_kept_whole():
+    def fn(x, keep):
+        (x * 3).sum()
+        squares = x**2
+        kept = squares[keep]
+        return kept.sum()
+
+    result = nanlab.trace(fn, leaf([1.0, 3.0]), torch.tensor([False, True]))
+    assert result.headline == "Loss 9, and every gradient is finite"
+    assert outline(result) == [
+        ("leaf", "x", None, []),
+        ("op", "squares", "pow", [0]),
+        ("data", "keep", None, []),
+        ("op", "kept", "index", [1, 2]),
+        ("op", None, "sum", [3]),
+    ]
+    assert [n.value.window[0] for n in result.nodes] == [(1, 3), (1, 9), (0, 1), (9,), (9,)]
+    assert [n.gradient and n.gradient.window[0] for n in result.nodes] == [(0, 6), (0, 1), None, (1,), (1,)]
+
+
+@pytest.mark.parametrize(
+    "call, ops",
+    [
+        (lambda x: F.cross_entropy(x, x), ["cross_entropy"]),
+        (lambda x: safe.logsumexp(x, 0), ["safe.logsumexp"]),
+        (lambda x: safe.where(x > 1, lambda x: x.log() * 2, torch.exp, x)[0], ["gt", "safe.where", "index"]),
+        (lambda x: torch.distributions.Categorical(logits=x).entropy(), ["Categorical", "Categorical.entropy"]),
+        (lambda x: invented._Scale.apply(x, x)[0], ["_Scale", "index"]),
+    ],
+)
+def test_a_call_is_one_node(call, ops):
+    result = nanlab.trace(call, leaf([1.0, 2.0]))
+    assert [node.site.op for node in result.nodes[1:]] == ops
+    assert result.op_count == len(ops)
+    assert result.nodes[-1].gradient.window == ((1,),)
+
+
+def test_each_unpacked_result_has_its_own_name():
+    def fn(x):
+        low, high = x.chunk(2)
+        return high / low
+
+    assert [node.name for node in nanlab.trace(fn, leaf([1.0, 2.0])).nodes] == ["x", "low", "high", None]
+
+
+def test_an_overwritten_tensor_keeps_its_old_values():
+    def fn(x):
+        y = x * 2
+        y[0] = 5
+        return y.sum()
+
+    assert [n.value.window[0] for n in nanlab.trace(fn, leaf([1.0, 2.0])).nodes] == [(1, 2), (2, 4), (5, 4), (9,)]
+
+
+def test_only_what_belongs_to_a_finding_is_poisoned():
+    def fn(x, bias):
+        biased = x + bias
+        best = biased.amax()
+        root = x.sqrt()
+        total = root.sum()
+        return best + total
+
+    result = nanlab.trace(fn, leaf([0.0, 1.0]), torch.tensor([0, -INF]))
+    nodes = result.nodes
+    assert [node.name for node in nodes if node.poisoned] == ["x"]
+    assert [(nodes[e.source].name, n.name) for n in nodes for e in n.operands if e.poisoned] == [("x", "root")]
+    assert nodes[result.findings[0].node].name == "root"
+
+
+def test_the_window_is_centred_on_the_guilty_element():
+    values = torch.ones(4, 100, 100)
+    values[2, 40, 70] = 0
+    x = nanlab.trace(lambda x: x.sqrt().sum(), leaf(values)).nodes[0]
+    assert x.value.corner == x.gradient.corner == (2, 39, 67)
+    assert (x.value.window[1][3], x.gradient.window[1][3]) == (0, INF)
+    assert x.gradient.counts == Counts(zero=0, finite=39_999, posinf=1, neginf=0, nan=0)
+
+
+def test_twenty_thousand_operations_shrink_to_the_part_that_matters():
+    def fn(weight, state):
+        for t in range(10_000):
+            state = (state * weight).sin()
+            if t == 100:
+                state = state + (weight * 0).sqrt()
+        return state.sum()
+
+    result = nanlab.trace(fn, leaf([1.0]), torch.ones(1))
+    (finding,) = result.findings
+    birth = result.nodes[finding.node]
+    assert (result.op_count, birth.site.op) == (20_004, "sqrt")
+    assert len(result.nodes) <= MAX_NODES
+    assert result.nodes[birth.operands[0].source].value.window == ((0,),)
+    assert "weight" in [node.name for node in result.nodes]
+    assert 19_700 < max(edge.hidden for edge in result.nodes[-1].operands) < 20_000
