@@ -21,6 +21,7 @@ ADVICE = {
     "optimizer": "keep the weights and the optimizer's state in float32 (lesson 6)",
     "log-exp": "stay in log space: F.softplus for log(1 + exp(x)), logsumexp for the log of a sum of exp (lesson 1)",
     "exp-ratio": "torch.softmax or torch.sigmoid, which never form the large exponential",
+    "exp-clamped": "clamp the exponent as well, since clamping the result comes after the overflow (lesson 5)",
     "dead-row": "give a fully masked row finite scores before the softmax, and zero its result afterwards (lesson 1)",
     "mask-last": "scale first and put the -inf in afterwards (lesson 4)",
     "norm": "torch.linalg.vector_norm, whose gradient at zero is 0, or add a small number inside the root",
@@ -37,15 +38,16 @@ ADVICE = {
 _LOGS = ("log", "log2", "log10")
 
 
-def advise(fault: Fault, clues: Clues) -> str | None:
-    kind = _kind(fault, clues)
+def advise(fault: Fault, clues: Clues, from_model: bool) -> str | None:
+    """`from_model` says that the origin is a parameter or a buffer."""
+    kind = _kind(fault, clues, from_model)
     return ADVICE[kind].format(op=clues.op) if kind else None
 
 
-def _kind(fault: Fault, clues: Clues) -> str | None:
+def _kind(fault: Fault, clues: Clues, from_model: bool) -> str | None:
     origin, place = clues.origin, fault.call.place
     if origin is not None and origin.source == "data" and origin.kind == "nan":
-        return None if origin.value is None or origin.value.requires_grad else "missing"
+        return None if from_model or origin.value is None or origin.value.requires_grad else "missing"
     if clues.needs_float32:
         return "optimizer" if place.op.endswith(".step") else "float32"
     if any(evidence and evidence.dead_row for evidence in (clues.evidence, origin and origin.evidence)):
@@ -81,6 +83,8 @@ def _for_logs(fault: Fault, clues: Clues) -> str | None:
             return "log-exp"
         if steps and steps[0] in ("div", "reciprocal") and {"add", "sum"} & {*clues.after[:2], *_feeding(fault)}:
             return "exp-ratio"
+        if op == "exp" and clues.backward and reading and reading.gradient == 0 and "clamp" in clues.after[:3]:
+            return "exp-clamped"
     if op == "mul" and not clues.backward and reading and -math.inf in reading.operands and 0 in reading.operands:
         takes_log = any(name in (*_LOGS, "log_softmax") for name in _feeding(fault))
         return "zero-times-log" if takes_log else None

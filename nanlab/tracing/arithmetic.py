@@ -99,7 +99,7 @@ def as_float(x: Number) -> float:
 @dataclass
 class _Cause:
     evidence: Evidence | None  # None for what came from outside, until a gradient meets it
-    outside: int = 0
+    outside: int | None = None  # for that, its births in the real run
 
 
 @dataclass
@@ -169,7 +169,7 @@ class Replay:
                 fed = marks.sources(call.before, before, first_true(born), result, call.is_pointwise)
                 for cause in (cause for n, cause in enumerate(self._causes) if fed >> n & 1):
                     evidence.origins |= cause.outside or (cause.evidence.origins if cause.evidence else 0)
-                    if not cause.outside and evidence.fed_by is None:
+                    if cause.outside is None and evidence.fed_by is None:
                         evidence.fed_by = cause.evidence
                 self._causes.append(_Cause(evidence))
                 own.append(marks.newborn(bit, kind, born, not marks.births_in(own, kind)))
@@ -193,7 +193,7 @@ class Replay:
             for n, cause in enumerate(self._causes):
                 if mark.births >> n & 1 and cause.evidence is None:
                     cause.evidence = self._evidence(call, nth, result, mark.spelled_out(result) != 0)
-                    cause.evidence.origins = cause.outside
+                    cause.evidence.origins = cause.outside or 0
 
     def _evidence(self, call: Invocation, n: int, result: Tensor, born: Tensor) -> Evidence:
         positions = born.reshape(-1).nonzero()[:_MAX_ELEMENTS, 0]

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointError
 
 from nanlab.tracing import internals, marks, ops
@@ -21,6 +20,7 @@ from nanlab.tracing.marks import Mark, births_in
 from nanlab.tracing.places import is_checkpoint
 from nanlab.tracing.record import Birth, Call, Value
 from nanlab.tracing.state import Buffers, RandomState
+from nanlab.tracing.watcher import Watcher
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -34,28 +34,6 @@ class Hit:
     marks: list[Mark]
     bad: int  # elements
     has_nan: bool
-
-
-class Watcher(TorchFunctionMode):
-    """Sends this thread's torch calls to be watched. `inside` is the call whose Python backward is running."""
-
-    def __init__(self, backward: "Backward", inside: Call | None = None) -> None:
-        self.backward, self.inside, self.paused = backward, inside, False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        # This method must not become part of a compiled graph.
-        if torch.compiler.is_dynamo_compiling() or self.paused or internals.inside_transform():
-            return func(*args, **kwargs)
-        name = ops.raw_name(func)
-        if name is None:
-            if unannounced := internals.unannounced_backward():
-                self.paused = True
-                self.backward.join_theirs(*unannounced, self.inside, lambda: setattr(self, "paused", False))
-            return func(*args, **kwargs)
-        if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
-            return self.backward.run_theirs(func, args, kwargs, self.inside)
-        return self.backward.recorder.observe(name, func, args, kwargs, self.inside)
 
 
 class Backward:

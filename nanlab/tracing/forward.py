@@ -41,7 +41,7 @@ class Recorder:
         self._large: list[Value] = []
         self._pinned: set[tuple[int, int]] = set()
         self._compiled: Place | None = None  # the last call of compiled code
-        self._serial = 0
+        self._serial = self._extracted = 0
         self._uncarried = 0  # the births of NaN data that has not yet spoiled a result
 
     def close(self) -> None:
@@ -221,6 +221,8 @@ class Recorder:
                     self._explain(birth, replay.explain(n, result, birth.position), invocation, result, birth.position)
                     if kind == "nan":
                         birth.origins = marks.sources(invocation.before, before, birth.position, result, rerun is None)
+                        if any(isinstance(arg, float) and math.isnan(arg) for arg in invocation.args):
+                            birth.origins |= self._extracted
                 if inside is not None:
                     _move_into_backward(birth, inside)
                 own.append(marks.newborn(birth.bit, kind, born, not births_in(own, kind)))
@@ -228,6 +230,14 @@ class Recorder:
                 self.ledger.write(result, own)
                 value.births = births_in(own)
                 call.births |= value.births
+        if call.births and call.name in ops.KEEP_STATISTICS:
+            for tensor, value in zip(invocation.operands[1:], call.operands[1:], strict=True):
+                self._explain_rest(tensor, value, call, "computed")
+
+    def note_extracted(self, tensor: Tensor) -> None:
+        """A NaN that leaves as a Python number may come back as an operand."""
+        with internals.unwatched():
+            self._extracted = births_in(self.ledger.read(tensor), "nan") or self._extracted
 
     def _replay(self, invocation: Invocation, call: Call) -> Replay:
         replay = Replay(lambda tensor: [], {value.key: value.role() for value in call.operands}, worded=False)
@@ -252,11 +262,13 @@ class Recorder:
             self._explain_rest(tensor, value, reader, "data")
             return value
         maker = value.call if value else None
-        call = self._unseen_call(node, maker.function if maker else None, reader)
+        place = maker.function if maker else None
+        name = None if place else self.names.look_up(tensor, self.locator.user_frame)
+        call = self._unseen_call(node, place, reader, name)
         if value is None:
             self.count(call)
             value = self.result_value(tensor, call)
-            value.name = self.names.look_up(tensor, self.locator.user_frame)
+            value.name = name
         else:
             value.requires_grad, call.results = True, [value]
             if maker is not None and call.group is maker.group:
@@ -268,12 +280,12 @@ class Recorder:
         self._explain_rest(tensor, value, call, "computed")
         return value
 
-    def _unseen_call(self, node: GraphNode, place: Place | None, reader: Call) -> Call:
+    def _unseen_call(self, node: GraphNode, place: Place | None, reader: Call, variable: str | None) -> Call:
         def guessed(node: GraphNode) -> Place:
-            function, near = internals.function_class(node), reader.place
+            function = internals.function_class(node)
             name = function_name(function) if function else re.sub(r"Backward\d*$|.*::", "", node.name()).lower()
             self.locator.met_compiled |= name == COMPILED
-            return Place(name, near.code, near.offset, near.line, near.module, assigns=False, seen=False)
+            return reader.place.guess(name, variable)
 
         place = place or guessed(node)
         if place.op == COMPILED and self._compiled is not None:

@@ -51,6 +51,8 @@ class Invocation:
         if self.targets:
             written = set(map(id, self.targets))
             self.before = [t.detach().clone() if id(t) in written else t for t in self.operands]
+        elif self.name in ops.KEEP_STATISTICS:
+            self.before = [t.detach().clone() if t.dim() == 1 else t for t in self.operands]
         self.random = RandomState(t.device for t in self.operands) if ops.may_be_random(self.name) else None
 
     @property
@@ -66,8 +68,7 @@ class Invocation:
 
     def prepare(self, operands: list[Tensor]) -> Callable[[], list[Tensor]]:
         """The same call on these operands, ready to run."""
-        # Batch norm updates its statistics without saying so in its name.
-        copy_all = self.targets or "norm" in self.name
+        copy_all = self.targets or "norm" in self.name  # batch norm's many kernels all write its statistics
         operands = [t.detach().clone() if copy_all else t.detach() for t in operands]
         supply = iter(operands)
         args = substitute(self.args, Tensor, supply)

@@ -32,6 +32,7 @@ FILLS = _names("""
     tensor as_tensor asarray new_tensor scalar_tensor full full_like new_full fill fill_diagonal masked_fill
     index_fill where setitem index_put scatter pad threshold
 """)
+KEEP_STATISTICS = _names("batch_norm instance_norm")  # and update them in place, though their names do not say so
 UNINITIALISED = _names("empty empty_like new_empty empty_strided empty_permuted")
 # These drop elements, which then get a zero gradient.
 BRANCHES = _names("where masked_fill setitem index_put nan_to_num safe.where safe.piecewise")

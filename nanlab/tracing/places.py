@@ -36,7 +36,7 @@ class Place:
     module: nn.Module | None
     composite: bool = False  # its operations are the library's business
     assigns: bool = True  # its result is what the user's expression gives
-    seen: bool = True  # if not, the line is only where its result was first used
+    seen: bool = True  # if not, the line is a guess
     inf_read: int = 0  # for a composite, the births of every inf that it has read
 
     @property
@@ -61,6 +61,16 @@ class Place:
             stored = instruction.argval  # Python 3.13 packs two instructions into one
             names += [stored] if isinstance(stored, str) else stored[: instruction.opname.count("STORE")]
         return names[position] if position < len(names) and names[position] != "_" else None
+
+    def guess(self, op: str, variable: str | None) -> "Place":
+        """Where an unseen call was made, given that this one reads its result from a variable."""
+        line, offset = self.line, self.offset
+        for instruction in _disassembled(self.code)[1]:
+            stores = instruction.opname.startswith("STORE_") and instruction.offset < self.offset
+            stored = instruction.argval[0] if isinstance(instruction.argval, tuple) and stores else instruction.argval
+            if stores and stored == variable and instruction.positions and instruction.positions.lineno:
+                line, offset = instruction.positions.lineno, instruction.offset
+        return Place(op, self.code, offset, line, self.module, assigns=False, seen=False)
 
     def site(self, module: str | None, name: str | None = None) -> Site:
         file = self.code.co_filename
@@ -131,9 +141,24 @@ class Locator:
         self.outer_modules: dict[int, nn.Module] = {}
         self.user_frame: FrameType | None = None
         self.met_compiled = False
+        self._top_frame: FrameType | None = None  # the traced function's own
+
+    def at_return(self) -> Place:
+        """The place at which the traced function has just returned."""
+        if self._top_frame is None:
+            places = self.locate("return")
+            assert places is not None
+            return places[0]
+        frame = self.user_frame = self._top_frame
+        return Place("return", frame.f_code, frame.f_lasti, frame.f_lineno or frame.f_code.co_firstlineno, None)
+
+    def release_frames(self) -> None:
+        """A frame that has finished keeps all its tensors alive."""
+        self._open, self._last, self.user_frame, self._top_frame = {}, (None, None), None, None
 
     def close(self) -> None:
-        self._root, self._open, self._last, self.user_frame = None, {}, (None, None), None
+        self._root = None
+        self.release_frames()
 
     def locate(self, op: str) -> tuple[Place, Place, Place | None] | None:
         """The place to blame, the place to draw, and that of the autograd.Function being applied, if any.
@@ -146,6 +171,7 @@ class Locator:
             return None
         user = roles.index("user")
         self.user_frame = stack[user][1]
+        self._top_frame = stack[len(roles) - 1 - roles[::-1].index("user")][1]
         self.met_compiled |= "compiled" in roles
         if "module" in roles:
             outer = stack[len(roles) - 1 - roles[::-1].index("module")][1].f_locals["self"]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nanlab.tracing import internals
-from nanlab.tracing.backward import Backward, Watcher
+from nanlab.tracing.backward import Backward
 from nanlab.tracing.blame import Blame
 from nanlab.tracing.clues import Readers, gather
 from nanlab.tracing.excerpt import Excerpt
@@ -16,8 +16,9 @@ from nanlab.tracing.forward import Recorder
 from nanlab.tracing.marks import Mark
 from nanlab.tracing.names import Names
 from nanlab.tracing.places import Locator
-from nanlab.tracing.record import Value, members
+from nanlab.tracing.record import Call, Value, members
 from nanlab.tracing.result import Trace
+from nanlab.tracing.watcher import Watcher
 from nanlab.tracing.wording import Wording
 
 
@@ -83,8 +84,10 @@ def _finish(returned: Any, recorder: Recorder, backward: Backward) -> tuple[floa
         value, loss, _ = backward.losses[-1]
         backward.hits = backward.hits or backward.inner_hits
         return float(loss), value, earlier
-    loss, reader = require_scalar(returned), recorder.new_call("return")
+    loss, place = require_scalar(returned), recorder.locator.at_return()
+    reader = Call("return", place, place, [])
     value = recorder.value_of(loss, reader)
+    recorder.locator.release_frames()
     value.hold()
     marks = recorder.ledger.read(loss)
     if loss.requires_grad and backward.spent.isdisjoint(backward.graph([loss])[0]):

@@ -114,10 +114,14 @@ class Wording:
 
     def finding(self, fault: Fault, clues: Clues, node: int | None, only: bool) -> Finding:
         birth, reading, origin = fault.birth, clues.reading, fault.origin
-        site, advice = self.site(fault.call.place), advise(fault, clues)
+        from_model = bool(origin and origin.value and self.names.path(origin.value.source()))
+        site, advice = self.site(fault.call.place), advise(fault, clues, from_model)
         lines = [self._title(fault, clues, site), _quote(site), *self._arithmetic(fault, clues)]
         if not fault.call.place.seen:
-            lines.append("It ran out of the tracer's sight, so the line shown is where its result was first used.")
+            lines.append(
+                "It ran out of the tracer's sight, so the line shown is where its result was assigned or first used."
+            )
+            lines += ["An earlier operation in that stretch may be the one at fault."] * (not clues.evidence)
         lines += [*self._causes(fault, clues), *self._effects(fault, clues, only)]
         lines += [f"Try: {advice}."] if advice else []
         origin_site = None
@@ -161,7 +165,7 @@ class Wording:
         if birth.call.place.op.startswith("safe."):
             lines = []
         if birth.source == "accumulated":
-            return ["    Every part of it was finite: their sum overflowed, or a hook changed it."]
+            return ["    No operation made it: finite parts overflowed when summed, or a tensor hook changed it."]
         if evidence is None:
             return lines
         if reading is None:
@@ -204,7 +208,7 @@ class Wording:
             step = f"{lost.call.name} within " * lost.call.place.composite + self.where(lost.call.place)
             lines.append(f"The result of {step} {verb} to {lost.became} in {dtype_name(lost.dtype)}{true}.")
         elif clues.needs_float32 and clues.overflow is None:
-            lines.append("It is finite in float32: a step within it overflowed or underflowed in float16.")
+            lines.append("It is finite in float32: a step on the way overflowed or underflowed in float16.")
         return lines
 
     def _origin(self, origin: Birth, fault: Fault) -> str:

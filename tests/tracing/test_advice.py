@@ -81,6 +81,12 @@ CASES = {
     "optimizer": ([1, 1], lambda x: after_adam(x, torch.float16), lambda x: after_adam(x, torch.float32), [0.999, 1]),
     "log-exp": ([0, 95], lambda x: (1 + x.exp()).log().sum(), lambda x: F.softplus(x).sum(), [0.5, 1]),
     "exp-ratio": ([0, -100], lambda x: (1 / (1 + (-x).exp())).sum(), lambda x: x.sigmoid().sum(), [0.25, 0]),
+    "exp-clamped": (
+        [0, 100],
+        lambda x: x.exp().clamp(max=2).sum(),
+        lambda x: x.clamp(max=20).exp().clamp(max=2).sum(),
+        [1, 0],
+    ),
     "dead-row": (
         [[0, 0], [1, 2]],
         lambda x: (x + DEAD).softmax(1)[0, 0],
@@ -137,6 +143,7 @@ def test_following_the_advice_gives_the_right_gradient(kind):
         reported.svd_repeated_values,
         reported.norm_second_derivative,  # vector_norm is the culprit here, not the cure
         invented.weight_is_already_nan,  # not missing data
+        invented.running_variance_is_nan,
         invented.recurrence_explodes,
         invented.complex_log_of_an_empty_bin,
         invented.learned_exponent_of_a_negative_base,

@@ -8,6 +8,13 @@ from tests.tracing.programs.common import cases, culprits, fails_unwatched
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+# The picture shows what the loss was computed from, and these births reach it or a weight by other ways.
+BY_SIDE_EFFECT = (
+    invented.update_spoils_half_weights,
+    invented.nan_travels_through_running_statistics,
+    invented.weight_replaced_through_data,
+)
+
 
 def traced(case, device="cpu"):
     with torch.device(device):
@@ -55,4 +62,4 @@ def test_the_report_and_the_picture_are_well_formed(case):
             assert node.value.corner == node.gradient.corner
     for finding in result.findings:
         assert (finding.index is None) == (finding.arithmetic is None)
-        assert finding.node is not None or case is invented.update_spoils_half_weights
+        assert finding.node is not None or case in BY_SIDE_EFFECT

@@ -510,3 +510,80 @@ def inner_gradient_is_infinite():
         return (w - 0.1 * slope).square().sum()
 
     return fn, (leaf([0.0, 1.0]),)
+
+
+# ---- where the NaN is out of sight for a while
+
+
+class _Identity(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / ctx.saved_tensors[0]
+
+
+def custom_forward_calls_nothing():
+    def fn(x):
+        same = _Identity.apply(x)  # <- culprit
+        doubled = x * 2
+        return (same + doubled).sum()
+
+    return fn, (leaf([0.0, 1.0]),)
+
+
+def such_a_function_gives_the_loss():
+    def fn(x):
+        total = x.sum()
+        return _Identity.apply(total)  # <- culprit
+
+    return fn, (leaf([0.0, 0.0]),)
+
+
+def forward_nan_under_vmap():
+    def fn(x):
+        logs = torch.vmap(torch.log)(x)  # <- culprit
+        return logs.sum()
+
+    return fn, (leaf([-1.0, 1.0]),)
+
+
+def nan_travels_as_a_python_number():
+    def fn(x):
+        spread = x[:1].std().item()  # <- culprit
+        return (x / spread).sum()
+
+    return fn, (leaf([0.0, 1.0]),)
+
+
+def nan_travels_through_running_statistics():
+    norm = nn.BatchNorm1d(2)
+
+    def fn(x, earlier):
+        norm(earlier)  # <- culprit
+        return norm.eval()(x).sum()
+
+    return fn, (randn(3, 2), torch.tensor([[NAN, 1.0], [1.0, 2.0]]))
+
+
+def running_variance_is_nan():
+    norm = nn.BatchNorm1d(2).eval()
+    norm.running_var[1] = NAN
+
+    def fn(x):
+        return norm(x).sum()  # <- culprit
+
+    return fn, (randn(3, 2),)
+
+
+def weight_replaced_through_data():
+    weight = nn.Parameter(torch.zeros(2))
+
+    def fn(x):
+        weight.data = weight.data / weight.data.norm()  # <- culprit
+        return (weight * x).sum()
+
+    return fn, (leaf([0.0, 1.0]),)
