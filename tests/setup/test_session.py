@@ -18,6 +18,8 @@ def sixteen_cores(monkeypatch):
     yield
     torch.set_num_threads(threads)
     torch.set_default_device(None)
+    # After that, torch 2.9's get_default_device raises until this is gone.
+    del torch._GLOBAL_DEVICE_CONTEXT.device_context
 
 
 @pytest.mark.parametrize(
@@ -62,7 +64,7 @@ def test_start_seeds_torch_on_the_device_and_prints_nothing(monkeypatch, capsys,
     first = torch.rand(3)
     session.start()
     assert torch.equal(torch.rand(3), first)
-    assert first.device == torch.device(device)
+    assert first.device == torch.get_default_device() == torch.device(device)
     assert capsys.readouterr() == ("", "")
 
 
