@@ -39,7 +39,8 @@ grep --quiet 'pip install "jupyterlab' report || fail "doctor did not say how to
 
 echo "==> An install from git, with the lab extra, runs the course"
 pip uninstall --quiet --yes nanlab
-pip install --quiet "nanlab[lab] @ git+$(python -c 'import pathlib, sys; print(pathlib.Path(sys.argv[1]).as_uri())' "$repository")"
+# With a host, since the pip that comes with Python 3.11 rejects git+file:/// after a name.
+pip install --quiet "nanlab[lab] @ git+file://localhost${repository// /%20}"
 nanlab doctor
 nanlab copy --clean "from git"
 jupyter execute "from git"/*.ipynb
