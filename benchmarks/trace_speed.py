@@ -62,7 +62,12 @@ def main() -> int:
             plain(loss)
 
     step = nanlab.guard(cases["healthy"], model)
-    ours, bare = median_times(lambda: (model.zero_grad(), step(batch)), plain, rounds=80)
+
+    def guarded() -> None:
+        model.zero_grad()
+        step(batch)
+
+    ours, bare = median_times(guarded, plain, rounds=80)
     rows = [("guard, healthy", "plain step", ours / bare, ours / bare, 1.05)]
     for name, loss in cases.items():
         assert nanlab.trace(loss, batch).ok == (name == "healthy")

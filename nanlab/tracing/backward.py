@@ -41,7 +41,7 @@ class Backward:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.cleanup = contextlib.ExitStack()
+        self._cleanup = contextlib.ExitStack()
         self.hits: list[Hit] = []
         self.inner_hits: list[Hit] = []  # from the function's own autograd.grad, whose results may be only a step
         self.leaves: dict[Value, Tensor] = {}
@@ -55,6 +55,11 @@ class Backward:
         self._in_loss = 0  # births of a NaN that is known to have reached the loss
         self._converted = 0  # births whose gradient is NaN by now
         self._stash: dict[int, tuple[Tensor, Tensor | None]] | None = None
+
+    def close(self) -> None:
+        self._cleanup.close()
+        for table in (self.spent, self._pending, self._second_order):
+            table.clear()
 
     def graph(self, roots: Iterable[Tensor]) -> tuple[list[GraphNode], list[Tensor]]:
         """The nodes and the leaves that these tensors depend on."""
@@ -105,7 +110,7 @@ class Backward:
     def join_theirs(self, args: tuple, kwargs: dict[str, Any], inside: Call | None, done: Callable[[], None]) -> None:
         """Watch a call of autograd.backward that is already under way, and call `done` at its end."""
         nodes, finish = self._begin(False, args, kwargs, inside)
-        hooks = self.cleanup.enter_context(contextlib.ExitStack())
+        hooks = self._cleanup.enter_context(contextlib.ExitStack())
         hooks.enter_context(self._hooked(nodes))
 
         def end() -> None:
@@ -276,6 +281,12 @@ class Backward:
             inherited = [[] if r is None else self._left_by_python(node, r, handed_in) for r in results]
         elif doomed and (doomed == call.births or max(g.numel() for g in given) > marks.EXACT_SIZE):
             inherited = [[] if r is None else [Mark(handed_in | doomed, "any")] for r in results]
+        elif (
+            call.name in ops.PARTIAL
+            and len(given) == 1
+            and all(r is None or r.shape == given[0].shape for r in results)
+        ):
+            inherited = marks.inherit("any", given, arrived, results, None, partial=True)
         else:
             inherited = marks.inherit("any", given, arrived, results, lambda g: self._again(lambda: rerun(g)))
         replay = None

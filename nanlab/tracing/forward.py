@@ -46,6 +46,7 @@ class Recorder:
 
     def close(self) -> None:
         """Let go of every tensor now: the records refer to each other, and would wait for the garbage collector."""
+        nodes = list(self.owners)
         self.locator.close()
         for table in (self.ledger, self.owners, self.ports, self.boundaries):
             table.clear()
@@ -53,6 +54,7 @@ class Recorder:
             value.held = value.gradient = None
         for birth in self.births:
             birth.evidence = None
+        internals.release(nodes)
 
     def observe(self, name: str, func: Any, args: tuple, kwargs: dict[str, Any], inside: Call | None) -> Any:
         call = self.new_call(ops.parse(name)[0], inside)

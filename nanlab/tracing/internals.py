@@ -77,6 +77,17 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def release(nodes: list[GraphNode]) -> None:
+    """Empty a list of nodes, newest first.
+
+    Newer torch frees a chain of nodes that Python has seen by recursion, which a long one does not survive.
+    """
+    with contextlib.suppress(RuntimeError):  # in older torch, which needs no order, a Python node may be gone already
+        nodes.sort(key=lambda node: node._sequence_nr())
+    while nodes:
+        nodes.pop()
+
+
 def push_function_mode(mode: TorchFunctionMode) -> None:
     _C._push_on_torch_function_stack(mode)
 

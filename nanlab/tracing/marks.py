@@ -200,8 +200,9 @@ def _surely_inherited(
     if max(operand.numel() for operand, _ in alike) <= EXACT_SIZE:
         lone = len({mark.births for _, mark in suspects}) == 1
         return lone and any(mark.where is None and bool(mask_of(kind, t).all()) for t, mark in alike)
-    if partial and results[0] is not None:
-        return lone and any(not (mask_of(kind, results[0]) & ~mask_of(kind, t)).any() for t, _ in alike)
+    if partial:
+        clean = ~mask_of(kind, alike[0][0])
+        return lone and not any((mask_of(kind, result) & clean).any() for result in results if result is not None)
     return lone or kind == "inf"  # several large attention masks are not worth telling apart
 
 

@@ -53,7 +53,8 @@ def trace(fn: Callable[..., Any], /, *inputs: Any, **kwargs: Any) -> Trace:
             with torch.no_grad():
                 return _conclude(loss, value, in_loss, recorder, backward)
     finally:
-        backward.cleanup.close()
+        returned = None  # so that the recorder is the last to hold the graph, and frees it in a safe order
+        backward.close()
         recorder.close()
 
 

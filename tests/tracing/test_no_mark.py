@@ -182,6 +182,19 @@ def test_no_tensor_is_made_on_the_default_device():
     assert (result.findings[0].index, result.findings[0].arithmetic) == ((2,), "sqrt(-2)")
 
 
+def test_a_deep_graph_is_freed_without_recursion():
+    code = """if True:
+        import threading, torch, nanlab
+        def deep(x):
+            for _ in range(10_000):
+                x = x.sin()
+            return x
+        threading.stack_size(512 * 1024)
+        threading.Thread(target=lambda: print(nanlab.trace(deep, torch.ones((), requires_grad=True)).op_count)).start()
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "10000"
+
+
 def test_tracing_loads_neither_dynamo_nor_a_drawing_library():
     code = """if True:
         import sys, torch, nanlab

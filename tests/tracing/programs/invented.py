@@ -118,6 +118,17 @@ def decoy_in_a_large_tensor():
     return fn, (leaf(torch.zeros(300, 300)), readings)
 
 
+def two_faults_in_a_large_gradient():
+    def fn(x, shift):
+        angle = x.acos()  # <- culprit
+        root = (angle * shift + 1 - shift).sqrt()  # <- culprit
+        return root.sum()
+
+    x, shift = torch.zeros(300, 300), torch.full((300, 300), 0.5)
+    x[3, 4], x[5, 6], shift[5, 6] = 1.0, 1.0, 1.0
+    return fn, (leaf(x), shift)
+
+
 # ---- loops and modules
 
 
