@@ -20,15 +20,16 @@ ADVICE = {
     "float32": "keep the tensors of this step in float32, outside autocast (lesson 6)",
     "optimizer": "keep the weights and the optimizer's state in float32 (lesson 6)",
     "log-exp": "stay in log space: F.softplus for log(1 + exp(x)), logsumexp for the log of a sum of exp (lesson 1)",
-    "exp-ratio": "torch.softmax or torch.sigmoid, which never form the large exponential",
+    "exp-ratio": "torch.softmax or torch.sigmoid, which keep the exponentials in range",
     "exp-clamped": "clamp the exponent as well, since clamping the result comes after the overflow (lesson 5)",
     "dead-row": "give a fully masked row finite scores before the softmax, and zero its result afterwards (lesson 1)",
     "mask-last": "scale first and put the -inf in afterwards (lesson 4)",
     "norm": "torch.linalg.vector_norm, whose gradient at zero is 0, or add a small number inside the root",
-    "root": "clamp the input to a small positive minimum, as the slope at 0 is infinite",
+    "root": "if a small change to the function is acceptable, clamp the input to a small positive minimum",
+    "root-unused": "select before taking the root, so that it never sees the unused 0 (lesson 3)",
     "arc": "clamp the input strictly inside the interval, to [-1 + 1e-6, 1 - 1e-6] in float32",
     "domain": "find out why the input is negative; if that is only rounding, clamp it to a small positive minimum",
-    "empty-mean": "clamp the divisor to a positive minimum (1, if it is a count)",
+    "empty-mean": "if the divisor is a count, clamp it to at least 1",
     "all-ignored": "use reduction='sum' and divide by the number of labels that count, clamped to at least 1",
     "one-sample": "pass correction=0, or skip a batch that holds one sample",
     "ctc": "pass zero_infinity=True, or drop the samples whose input is too short for their target",
@@ -124,14 +125,19 @@ def _for_operation(fault: Fault, clues: Clues) -> str | None:
         squares = clues.before[:1] in (("mse_loss",), ("dot",)) or (
             clues.before[:1] in (("sum",), ("mean",)) and clues.before[1:2] in (("square",), ("pow",))
         )
-        return "norm" if squares else "root"
+        return "norm" if squares else "root-unused" if clues.dropped_by else "root"
     if op in ("acos", "asin") and (clues.backward or operands and abs(operands[0]) < 1.01):
         return "arc"
     if (op in (*_LOGS, "sqrt", "pow") and not clues.backward) and operands and isinstance(operands[0], float):
         return "domain" if -0.02 < operands[0] < 0 else None
     if op == "div" and operands == (0, 0) and not clues.backward:
-        divisor = call.operands[-1].call if call.operands else None
-        return "empty-mean" if divisor and divisor.name in ("sum", "count_nonzero", "norm", "vector_norm") else None
+        divisor = call.operands[-1]
+        if divisor.call is None or divisor.call.name not in ("sum", "count_nonzero"):
+            return None
+        if clues.lost is not None:
+            return "exp-ratio" if clues.lost.call.name == "exp" == clues.before[0] else None
+        # Clamping a divisor that is being learned would leave a finite, wrong gradient.
+        return None if divisor.requires_grad else "empty-mean"
     if op in ("cross_entropy", "nll_loss") and not clues.backward and call.recipe and len(call.operands) == 2:
         labels, ignored = call.operands[1].tensor(), call.recipe[2].get("ignore_index", -100)
         return "all-ignored" if labels is not None and bool((labels == ignored).all()) else None

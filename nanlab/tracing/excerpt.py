@@ -12,6 +12,8 @@ from nanlab.tracing.places import Place
 from nanlab.tracing.record import Birth, Call, Value
 from nanlab.tracing.wording import Wording
 
+_PADDED_TO = 6  # rows that fit on a projector under an explorer's controls
+
 
 class Excerpt:
     def __init__(self, loss: Value, faults: list[Fault], calls: list[Call], wording: Wording) -> None:
@@ -23,7 +25,9 @@ class Excerpt:
             if value not in self.operands:
                 self.operands[value] = self._operands_of(value)
                 stack += self.operands[value]
-        self.order = sorted(self.operands, key=lambda value: (value is loss, value.serial))
+        # Leaves come first, so that pictures side by side have the gradients that matter level with each other.
+        tops = {leaf for leaf in self.leaves if not self.operands.get(leaf)}
+        self.order = sorted(self.operands, key=lambda value: (value is loss, value not in tops, value.serial))
         self.born_at = {fault: self._drawn(fault.call, fault.birth) for fault in faults}
         chosen = self._choose(loss) if len(self.order) > MAX_NODES else set(self.order)
         self.positions = {value: n for n, value in enumerate(value for value in self.order if value in chosen)}
@@ -90,7 +94,7 @@ class Excerpt:
         seen = set(queue)
         for value in queue:
             for other in (*neighbours[value][:2], *self.operands[value][:3]):
-                if other not in seen and len(chosen) < MAX_NODES and other.held is not None:
+                if other not in seen and len(chosen) < _PADDED_TO and other.held is not None and other.requires_grad:
                     seen.add(other)
                     queue.append(other)
                     chosen += [other] * (other not in chosen)

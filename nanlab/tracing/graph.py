@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-MAX_NODES = 12
+MAX_NODES = 12  # a run with more tensors than this is cut down to the part that matters
 WINDOW_ROWS, WINDOW_COLUMNS = 3, 6
 
 
@@ -17,6 +17,7 @@ class Site:
     source: str = ""  # the text of that line, stripped
     module: str | None = None  # the path of the nn.Module that was running
     name: str | None = None  # set where the site is data, not an operation: the tensor's name
+    function: str = ""  # the user's function that holds the line
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,8 @@ class Place:
         current, *following = _instructions(self.code, self.offset)
         following = [i for i in following[current.opname == "PRECALL" :] if i.opname != "EXTENDED_ARG"]
         if following and following[0].opname == "UNPACK_SEQUENCE":
+            if self.composite:  # which of its many tensors came out in which position is not known
+                return None
             following = following[1:]
         else:
             position = 0
@@ -74,7 +76,8 @@ class Place:
 
     def site(self, module: str | None, name: str | None = None) -> Site:
         file = self.code.co_filename
-        return Site(self.op, file, self.line, linecache.getline(file, self.line).strip(), module, name)
+        source = linecache.getline(file, self.line).strip()
+        return Site(self.op, file, self.line, source, module, name, self.code.co_name)
 
 
 @functools.lru_cache(maxsize=64)

@@ -73,7 +73,7 @@ class Value:
         """The variable that the user assigned it to."""
         if self.call is None or self not in self.call.results:
             return None
-        return self.call.group.variable(0 if self.call.group.composite else self.call.results.index(self))
+        return self.call.group.variable(self.call.results.index(self))
 
     def hold(self, depth: int = 0) -> None:
         """Keep the elements and the gradient, and those of the ancestors down to this depth."""

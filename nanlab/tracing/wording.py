@@ -238,7 +238,7 @@ class Wording:
         if not fault.in_loss:
             converters = [call.place.op for call, births in self.backward.converters if births & fault.births]
             if converters and not math.isnan(fault.birth.number):
-                lines.append(f"The {_word(fault.birth.number)} became NaN in the backward pass of {converters[0]}.")
+                lines.append(f"That infinity became NaN in the backward pass of {converters[0]}.")
             passed = (call.place for call, births in self.backward.spreaders if births & fault.births)
             spreaders = [place.op for place in passed if place is not fault.call.place]
         if spreaders and fault.hits:

@@ -22,7 +22,7 @@ _COUNT_NAMES = {"nan": "NaN", "posinf": "inf", "neginf": "-inf", "zero": "zero",
 def cell_width(snapshots: list[Snapshot]) -> float:
     """Return a width that fits every number; the floor keeps it still while a slider moves."""
     longest = max((len(short(number)) for each in snapshots for row in each.window for number in row), default=0)
-    return max(longest, 7) * CHARACTER_WIDTH + 6
+    return max(longest, 7) * CHARACTER_WIDTH + 10
 
 
 def is_whole(snapshot: Snapshot) -> bool:

@@ -27,15 +27,19 @@ def birth_text(finding: Finding) -> str:
     """Return what went wrong at a finding's site, in a few words."""
     born = short(finding.value)
     element = f" at {list(finding.index)}" if finding.index else ""
-    arithmetic = f"{finding.arithmetic} = {born}" if finding.arithmetic else f"{born}, inside its kernel"
+    arithmetic = f"{finding.arithmetic} = {born}" if finding.arithmetic else f"{born}, inside the operation"
     return f"{finding.phase.capitalize()} of {finding.site.op}{element}: {arithmetic.replace('nan', 'NaN')}"
 
 
-def _labels(node: Node) -> tuple[str, str]:
+def _labels(node: Node, name_functions: bool) -> tuple[str, str]:
     if node.site is None:
         heading, detail = node.name or "constant", "requires grad" if node.kind == "leaf" else ""
     else:
-        heading, detail = node.site.op, ", ".join(filter(None, (node.name, f"line {node.site.line}")))
+        heading, line = node.site.op, f"line {node.site.line}"
+        if name_functions and node.site.function.isidentifier():
+            detail = f"{printable(node.site.function, _LABEL_LIMIT - len(line) - 3)}() {line}"
+        else:
+            detail = ", ".join(filter(None, (node.name and printable(node.name, _LABEL_LIMIT - len(line) - 2), line)))
     if len(heading) > _LABEL_LIMIT:  # the end of a parameter's path says more than its start
         heading = "…" + heading[1 - _LABEL_LIMIT :]
     return printable(heading), printable(detail, _LABEL_LIMIT)
@@ -53,11 +57,14 @@ class _Layout:
             for finding in trace.findings
             if finding.node is not None and (finding.phase == "forward" or finding.node >= self.reached)
         ]
+        # In a notebook every cell has a line 3, so a run through several functions says which.
+        several = len({node.site.function for node in self.nodes if node.site}) > 1
+        self.labels = [_labels(node, several) for node in self.nodes]
         snapshots = [each for node in self.nodes for each in (node.value, node.gradient) if each]
         lanes = assign_lanes(self.nodes)
         rail_x = _MARGIN + 6 + LANE_WIDTH * max([1, *lanes.values()])
         self.label_x = rail_x + 14
-        longest_label = max((len(label) for node in self.nodes for label in _labels(node)), default=0)
+        longest_label = max((len(label) for labels in self.labels for label in labels), default=0)
         self.cells_x = self.label_x + (longest_label + len(" value ")) * CHARACTER_WIDTH
         self.cell_width = cells.cell_width(snapshots)
         columns = max((len(row) for each in snapshots for row in each.window), default=1)
@@ -99,7 +106,7 @@ class _Layout:
                 self._birth(finding)
 
         top, first_shape = self.y, len(self.scene.shapes)
-        heading, detail = _labels(node)
+        heading, detail = self.labels[position]
         tooltip = printable(" ".join(filter(None, (node.site.module, node.site.source)))) if node.site else ""
         self.scene.shapes.append(Text(self.label_x, top + ROW_HEIGHT / 2, heading, bold=True, tooltip=tooltip))
         if detail:

@@ -108,6 +108,7 @@ CASES = {
     "root": ([4, 0], lambda x: x.sqrt().sum(), lambda x: x.clamp(min=1e-12).sqrt().sum(), [0.25, 0]),
     "arc": ([0.6, 1], lambda x: x.acos().sum(), lambda x: x.clamp(-1 + 1e-6, 1 - 1e-6).acos().sum(), [-1.25, 0]),
     "domain": ([4, -1e-7], lambda x: x.sqrt().sum(), lambda x: x.clamp(min=1e-12).sqrt().sum(), [0.25, 0]),
+    "root-unused": ([4, 0], lambda x: x.sqrt()[0], lambda x: x[0].sqrt(), [0.25, 0]),
     "empty-mean": ([1, 2], masked_mean, lambda x: masked_mean(x, 1), [0, 0]),
     "all-ignored": (
         [[0, 1]],
@@ -152,3 +153,14 @@ def test_following_the_advice_gives_the_right_gradient(kind):
 def test_no_advice_where_the_usual_would_be_wrong(case):
     fn, inputs = case()
     assert nanlab.trace(fn, *inputs).findings[0].advice is None
+
+
+def test_shares_that_all_underflow_get_softmax_and_not_a_clamp():
+    x = leaf([-200, -201], torch.float32)
+    assert nanlab.trace(lambda x: (x.exp() / x.exp().sum())[0], x).findings[0].advice == ADVICE["exp-ratio"]
+    torch.testing.assert_close(torch.autograd.grad(x.softmax(0)[0], x)[0], T([1, -1]) * S * (1 - S))
+
+
+@pytest.mark.parametrize("fn", [lambda v: (v.norm().sin() * v / v.norm()).sum(), lambda v: (v / v.sum())[0]])
+def test_no_clamp_is_advised_for_a_divisor_that_is_being_learned(fn):
+    assert nanlab.trace(fn, leaf([0, 0], torch.float32)).findings[0].advice is None

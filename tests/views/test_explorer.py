@@ -5,6 +5,8 @@ import torch
 
 from nanlab.views import explore, explorer, nan_map, term_plot
 
+pytest.importorskip("ipywidgets")
+
 
 @pytest.fixture
 def calls():

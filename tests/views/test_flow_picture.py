@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from nanlab import trace
+from nanlab import safe, trace
 from nanlab.views import compare, flow_picture, step_backward
 from nanlab.views.layout import layout
 from nanlab.views.numbers import short
@@ -128,6 +128,7 @@ def test_the_png_has_the_alarm_colour_only_when_broken():
 
 
 def test_stepping_reveals_one_operation_at_a_time():
+    pytest.importorskip("ipywidgets")
     stepper = step_backward(first_root, leaf([4.0, 0.0]))
     assert [texts(frame).count("?") for frame in stepper.frames] == [5, 4, 2, 0]
     assert ["NaN" in texts(frame) for frame in stepper.frames] == [False, False, False, True]
@@ -142,3 +143,21 @@ def test_stepping_reveals_one_operation_at_a_time():
 )
 def test_short_numbers(number, text):
     assert short(number) == text
+
+
+def test_rows_name_their_function_when_there_are_several():
+    def outer(x):
+        return first_root(x).neg()
+
+    line = first_root.__code__.co_firstlineno + 1
+    assert f"roots, line {line}" in texts(layout(PROGRAMS["backward"]()))
+    assert f"first_root() line {line}" in texts(layout(trace(outer, leaf([4.0, 0.0]))))
+
+
+def test_leaves_come_first_and_an_unpacked_result_gets_no_wrong_name():
+    def loss(a, z):
+        sign, log_abs = safe.log_hyp2f1(a + 1, 1, 2, z)
+        return log_abs
+
+    nodes = trace(loss, torch.tensor(1.0), leaf(0.5)).nodes
+    assert nodes[0].name == "z" and nodes[-1].name != "sign"
