@@ -38,9 +38,6 @@ def run_tests(options: list[str]) -> bool:
 
     # Those two folders test Jupyter and the installers, on no device.
     arguments = ["--quiet", "tests", "--ignore=tests/browser", "--ignore=tests/setup", *options]
-    if not find_spec("ipywidgets"):
-        print("Leaving out tests/views, which needs ipywidgets. The lessons below still draw their pictures.")
-        arguments.append("--ignore=tests/views")
     return pytest.main(arguments, plugins=[WithoutJupyter()]) == 0
 
 

@@ -21,6 +21,7 @@ KERNEL_METADATA = {
     "language_info": {"name": "python", "pygments_lexer": "ipython3"},
 }
 CELL_SECONDS = 600
+FOLDED = "(Predict first. Then run the cell, or click to unfold what it printed.)\n"
 
 
 class RefreshError(Exception):
@@ -41,6 +42,8 @@ def refresh(path: Path) -> None:
         cell.metadata.pop("execution", None)
         if cell.cell_type == "code":
             cell.outputs = portable(cell.outputs)
+            if cell.metadata.get("jupyter", {}).get("outputs_hidden") and cell.outputs:
+                cover(cell.outputs[0])
             if line := line_with_local_path(cell.outputs):
                 raise RefreshError(f"cell {number} prints a path of this machine:\n    {line}")
     if path.read_bytes() != before:
@@ -76,6 +79,13 @@ def portable(outputs: list[NotebookNode]) -> list[NotebookNode]:
         else:
             kept.append(output)
     return kept
+
+
+def cover(output: NotebookNode) -> None:
+    """JupyterLab shows the first line of a folded output, so make that one give nothing away."""
+    texts = output.get("data", output)
+    if kind := next((kind for kind in ("text/html", "text/plain", "text") if kind in texts), None):
+        texts[kind] = FOLDED + texts[kind]
 
 
 def line_with_local_path(outputs: list[NotebookNode]) -> str | None:

@@ -61,3 +61,17 @@ def test_an_edit_during_the_run_is_kept(write_notebook):
 def test_an_unknown_name_is_refused():
     with pytest.raises(SystemExit, match="No notebook matches 'lesson nine'"):
         select(["lesson nine"])
+
+
+def test_a_folded_output_starts_with_a_line_that_spoils_nothing_and_is_still_compared(write_notebook):
+    path = write_notebook("print('the answer')", PICTURE)
+    notebook = nbformat.read(path, as_version=4)
+    for cell in notebook.cells:
+        cell.metadata["jupyter"] = {"outputs_hidden": True}
+    nbformat.write(notebook, path)
+    refresh(path)
+    printed, picture = (cell.outputs[0] for cell in nbformat.read(path, as_version=4).cells)
+    assert printed.text.startswith("(Predict first") and picture.data["text/html"].startswith("(Predict first")
+    assert " 2 passed" in nbval(path)
+    path.write_text(path.read_text().replace("the answer\\n", "another\\n"))
+    assert " 1 failed" in nbval(path)
