@@ -69,6 +69,8 @@ class Evidence:
         row = first_true(self.positions == position) if position is not None else 0
         operands = tuple(c[row].item() if isinstance(c, Tensor) else c for c in self.columns)
         texts = [_operand(x, self.kernel, first=i == 0) for i, x in enumerate(operands)]
+        if self.kernel in ("div", "reciprocal", "rsqrt") and str(operands[-1]) == "-0.0" and operands != (0, 0):
+            texts[-1] = "-0"  # the one place where a zero's sign shows: it flips the infinity
         worded = [f"{role} {text}".strip() for role, text in zip(self.roles, texts, strict=True)]
         name = str(self.dtype).removeprefix("torch.") if self.kernel in _COPIES else self.kernel
         form = _FORMS.get(name) or f"{name}({', '.join(['{}'] * len(texts))})"

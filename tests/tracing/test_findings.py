@@ -264,3 +264,9 @@ def test_compiled_code_is_traced_and_the_report_says_how_to_see_inside():
     assert 'set_stance("force_eager")' in outside.report()
     with torch.compiler.set_stance("force_eager"):
         assert nanlab.trace(compiled, leaf([0.0, 1.0])).findings[0].site.op == "sqrt"
+
+
+@pytest.mark.parametrize(("top", "arithmetic", "value"), [(2.0, "2 / -0", "-inf"), (0.0, "0 / 0", "nan")])
+def test_a_negative_zero_shows_its_sign_where_that_decides_the_result(top, arithmetic, value):
+    finding = nanlab.trace(lambda x: (x / torch.tensor(-0.0)).sum(), leaf([top])).findings[0]
+    assert (finding.arithmetic, str(finding.value)) == (arithmetic, value)
