@@ -84,9 +84,7 @@ def main() -> int:
         with lab.notebook("base.ipynb") as page:
             baseline = latency(scroll_to_cell(page, 0).locator(".widget-interact"), "img")
         print(f"Baseline, `interact` with 12 matplotlib panels: {baseline:.0f} ms\n")
-        print(
-            f"| Explorer | Move to picture, ms | Ratio (max {LATENCY_LIMIT}) | Settles after a drag, ms | Blank frames |"
-        )
+        print(f"| Explorer | Move to picture, ms | Ratio (max {LATENCY_LIMIT}) | After a drag, ms | Blank frames |")
         print("|---|---|---|---|---|")
         for name in LESSONS:
             with lab.notebook(f"{name}.ipynb") as page:

@@ -1,15 +1,18 @@
 """The flow picture: one row for each tensor, from the inputs down to the loss."""
 
+from collections.abc import Sequence
 from textwrap import wrap
 
 from nanlab.tracing import Finding, Trace
 from nanlab.tracing.graph import Node, Snapshot
 from nanlab.views import cells
 from nanlab.views.cells import ROW_HEIGHT
+from nanlab.views.condensing import ever_shorter
 from nanlab.views.numbers import short
 from nanlab.views.rails import LANE_WIDTH, POISON, assign_lanes, rails
 from nanlab.views.scene import CHARACTER_WIDTH, Box, Scene, Text, printable
 
+ONE_SCREEN = 640  # what JupyterLab leaves of 768 pixels
 _MARGIN = 6
 _GAP = 6
 _MUTED = 0.75
@@ -20,7 +23,11 @@ _HEADLINE_LINES = 2  # always reserved, so that the rows stay put when the verdi
 
 def layout(trace: Trace, title: str = "", *, headline: bool = True, backward_reached: int | None = None) -> Scene:
     """Lay out `trace`. With `backward_reached`, show it as when backward has got to that node and no further."""
-    return _Layout(trace, title, headline, backward_reached).scene
+    for nodes in ever_shorter(trace):
+        scene = _Layout(trace, nodes, title, headline, backward_reached).scene
+        if scene.height <= ONE_SCREEN:
+            break
+    return scene
 
 
 def birth_text(finding: Finding) -> str:
@@ -48,8 +55,10 @@ def _labels(node: Node, name_functions: bool) -> tuple[str, str]:
 class _Layout:
     """Places the rows one under another, keeping the height reached in `y`."""
 
-    def __init__(self, trace: Trace, title: str, headline: bool, backward_reached: int | None) -> None:
-        self.nodes = trace.nodes
+    def __init__(
+        self, trace: Trace, nodes: Sequence[Node], title: str, headline: bool, backward_reached: int | None
+    ) -> None:
+        self.nodes = nodes
         self.reached = backward_reached or 0
         self.stepping = backward_reached is not None
         self.findings = [
@@ -100,7 +109,7 @@ class _Layout:
         """Place one node, and return the height of its dot."""
         self.y += _GAP
         if hidden := max((edge.hidden for edge in node.operands), default=0):
-            self._paragraph(f"⋮ {hidden:,} operation{'s' * (hidden > 1)} not shown", self.label_x, opacity=_MUTED)
+            self._paragraph(f"… {hidden:,} operation{'s' * (hidden > 1)} not shown", self.label_x, opacity=_MUTED)
         for finding in self.findings:
             if finding.node == position:
                 self._birth(finding)
@@ -109,10 +118,12 @@ class _Layout:
         heading, detail = self.labels[position]
         tooltip = printable(" ".join(filter(None, (node.site.module, node.site.source)))) if node.site else ""
         self.scene.shapes.append(Text(self.label_x, top + ROW_HEIGHT / 2, heading, bold=True, tooltip=tooltip))
-        if detail:
-            self.scene.shapes.append(Text(self.label_x, top + 1.5 * ROW_HEIGHT, detail, opacity=_MUTED))
         shown = node.value or node.gradient
-        if shown and not cells.is_whole(shown):
+        if detail and shown:
+            self.scene.shapes.append(Text(self.label_x, top + 1.5 * ROW_HEIGHT, detail, opacity=_MUTED))
+        elif detail:
+            self._paragraph(detail, self.cells_x, opacity=_MUTED, limit=1)
+        if shown and shown.window and not cells.is_whole(shown):
             where = f"shape {list(shown.shape)}, shown from {list(shown.corner)}"
             self._paragraph(where, self.cells_x, opacity=_MUTED)
         if node.value:
@@ -121,7 +132,7 @@ class _Layout:
             users = {at for at, user in enumerate(self.nodes) if any(edge.source == position for edge in user.operands)}
             waiting = any(at < self.reached for at in users)
             self._tensor("grad", node.gradient, self._born_in("backward", users), waiting)
-        self.y = max(self.y, top + ROW_HEIGHT * (2 if detail else 1))
+        self.y = max(self.y, top + ROW_HEIGHT * (2 if detail and shown else 1))
 
         band = (self.label_x - 4, top - 2, self.scene.width - self.label_x + 2, self.y - top + 4)
         if self.stepping and position == self.reached:
@@ -144,8 +155,8 @@ class _Layout:
         self.y += len(snapshot.window) * ROW_HEIGHT
         if 0 in snapshot.shape:
             self._paragraph("empty", self.cells_x, opacity=_MUTED)
-        elif not cells.is_whole(snapshot) and not concealed:
-            self._paragraph(cells.counts_text(snapshot), self.cells_x, opacity=_MUTED)
+        elif not cells.is_whole(snapshot):
+            self._paragraph("?" if concealed else cells.counts_text(snapshot), self.cells_x + 4)
         if len(snapshot.window) > 1 and tag == "value":
             self.y += 3  # so that two matrices do not read as one
 

@@ -5,14 +5,15 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from matplotlib.font_manager import findfont, get_font
 from PIL import Image
 
 from nanlab import safe, trace
 from nanlab.views import compare, flow_picture, step_backward
-from nanlab.views.layout import layout
+from nanlab.views.layout import ONE_SCREEN, layout
 from nanlab.views.numbers import short
 from nanlab.views.rails import POISON
-from nanlab.views.scene import CHARACTER_WIDTH, FONT_SIZE, Line, Text
+from nanlab.views.scene import CHARACTER_WIDTH, FONT_SIZE, INK, Line, Text
 from nanlab.views.svg import svg
 
 
@@ -40,7 +41,20 @@ def one_zero(*shape):
     return leaf(x)
 
 
+def distances(places):
+    gaps = places[:, None] - places
+    return (gaps.square().sum(2).sqrt() * 2 - 1).square().mean()
+
+
+def transformer():
+    torch.manual_seed(0)
+    model = torch.nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0, activation=lambda x: (x * (x > 0)).sqrt())
+    return trace(lambda batch: model(batch).square().mean(), torch.randn(16, 4, 32))
+
+
 PROGRAMS = {
+    "matrices": lambda: trace(distances, leaf([[0.0, 0.0], [1.0, 0.0], [0.0, 1.0]])),
+    "transformer": transformer,
     "healthy": lambda: trace(first_root, leaf([4.0, 9.0])),
     "backward": lambda: trace(first_root, leaf([4.0, 0.0])),
     "forward": lambda: trace(lambda x: (x * x.log()).sum(), leaf([[0.0, 1.0], [2.0, -1.23e-30]])),
@@ -72,6 +86,15 @@ def test_no_text_is_clipped_or_overlaps(program):
         assert one[1] <= other[0] or other[1] <= one[0] or one[3] <= other[2] or other[3] <= one[2], (first, second)
 
 
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
+def test_it_fits_one_screen_and_still_rings_the_guilty_element(program):
+    result = program()
+    scene = layout(result, "a title")
+    assert scene.height <= ONE_SCREEN
+    rings = sum(getattr(shape, "stroke", None) == INK for shape in scene.shapes)
+    assert rings >= sum(finding.index is not None for finding in result.findings)
+
+
 def test_shows_each_value_with_its_gradient_beneath():
     cells = [shape for shape in layout(PROGRAMS["healthy"]()).shapes if isinstance(shape, Text)]
     first_column = min(cell.x for cell in cells if cell.anchor == "middle")
@@ -96,7 +119,6 @@ def test_a_large_tensor_shrinks_to_counts_and_a_window_on_the_bad_element():
 def test_a_large_graph_says_what_it_leaves_out():
     scene = layout(PROGRAMS["large graph"]())
     assert any("operations not shown" in text for text in texts(scene))
-    assert scene.height < 768
 
 
 def test_names_and_source_lines_stay_text(tmp_path):
@@ -161,3 +183,9 @@ def test_leaves_come_first_and_an_unpacked_result_gets_no_wrong_name():
 
     nodes = trace(loss, torch.tensor(1.0), leaf(0.5)).nodes
     assert nodes[0].name == "z" and nodes[-1].name != "sign"
+
+
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
+def test_the_font_has_every_character_that_the_layout_adds(program):
+    glyphs = get_font(findfont("DejaVu Sans Mono")).get_charmap()
+    assert [character for character in "".join(texts(layout(program()))) if ord(character) not in glyphs] == []
