@@ -54,7 +54,7 @@ def test_every_preset_and_extreme_draws_in_every_dtype(path, device, monkeypatch
     pytest.importorskip("ipywidgets")
     monkeypatch.setenv("NANLAB_DEVICE", device)
     if device != "cpu":
-        request.addfinalizer(lambda: torch.set_default_device(None))
+        request.addfinalizer(lambda: torch.set_default_device("cpu"))
     failures, count = [], 0
     for view in explorers(path):
         for dtype in view.dtypes:
