@@ -80,7 +80,9 @@ def kernel_megabytes() -> float:
 def main() -> int:
     met = []
     with tempfile.TemporaryDirectory() as scratch, running_lab(Path(scratch)) as lab:
-        nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(BASELINE)]), lab.folder / "base.ipynb")
+        notebook = nbformat.read(lab.folder / f"{LESSONS[0]}.ipynb", as_version=4)  # for its choice of kernel
+        notebook.cells = [nbformat.v4.new_code_cell(BASELINE)]
+        nbformat.write(notebook, lab.folder / "base.ipynb")
         with lab.notebook("base.ipynb") as page:
             baseline = latency(scroll_to_cell(page, 0).locator(".widget-interact"), "img")
         print(f"Baseline, `interact` with 12 matplotlib panels: {baseline:.0f} ms\n")
