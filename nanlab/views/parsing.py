@@ -18,6 +18,8 @@ _LOOKALIKES = str.maketrans(
 )
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _NUMBER = re.compile(r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf|infinity|nan)", re.ASCII)
+# "1,5 2,5", "1,000" and "1,5; 2,5" could each be read in two ways.
+_COMMA_IN_A_NUMBER = re.compile(r"\d,\d+[ \t]+[+-]?\d|\d[ \t]+[+-]?\d+,\d|\d,0\d|^(?=.*;)(?=.*\d,\d)[^.[]*$", re.DOTALL)
 # What surrounds the numbers when they come from code or from a printout; parentheses are brackets by now.
 _WRAPPING = [
     (r"^parameter containing:|^[a-z_]\w*\s*=", ""),
@@ -43,14 +45,12 @@ def parse_numbers(text: str) -> Nested:
     text = text.translate(_FULL_WIDTH).translate(_LOOKALIKES).lower().strip()
     for pattern, replacement in _WRAPPING:
         text = re.sub(pattern, replacement, text, flags=re.DOTALL).strip()
-    if re.search(
-        r"\d,\d+(?:e[+-]?\d+)?\s+[+-]?\d|\d\s+[+-]?\d+,\d|\d,0\d|^[+-]?\d+,\d+(?:\s*;\s*[+-]?\d+,\d+)+$", text
-    ):
+    if _COMMA_IN_A_NUMBER.search(text):
         raise ValueError("A comma between digits is ambiguous here. Write decimals as 0.5, and lists as 1, 2.")
+    if "[" not in text and len(lines := text.splitlines()) > 1:  # rows copied from a spreadsheet
+        text = ";".join(line.replace(";", ",") for line in lines if line.strip())
     if re.search(r"(?:^|[\[,;])\s*,", text):
         raise ValueError("A number is missing before a comma. Write NaN for a missing value.")
-    if "[" not in text:
-        text = re.sub(r"(?<!,)\s*[\r\n]\s*", ";", text)  # rows copied from a spreadsheet
     numbers = _nest(re.findall(r"[][;]|[^][;,\s]+", text))
     if (count := math.prod(shape_of(numbers))) > MAX_ELEMENTS:
         raise ValueError(f"There are {count} numbers; the limit is {MAX_ELEMENTS}.")
