@@ -76,7 +76,7 @@ def test_the_whole_report():
     ]
 
 
-@pytest.mark.parametrize("file", ["/tmp/ipykernel_4321/98765.py", "<ipython-input-7-0123abcd>"])
+@pytest.mark.parametrize("file", ["/scratch/ipykernel_4321/98765.py", "<ipython-input-7-0123abcd>"])
 def test_a_notebook_cell_has_no_file_name(file):
     cell = {}
     exec(compile("def f(x):\n    return x.sqrt().sum()", file, "exec"), cell)
