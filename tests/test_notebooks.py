@@ -2,6 +2,8 @@
 
 import json
 import re
+import symtable
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -75,3 +77,26 @@ def test_its_links_work_in_a_copy_of_the_course(notebook):
     prose = re.sub(r"```.*?```|`[^`]*`|\$\$.*?\$\$|\$[^$]*\$", "", text, flags=re.DOTALL)
     targets = set(re.findall(r"\]\((?!https?:)([^)#]+)", prose))
     assert targets <= {path.name for path in NOTEBOOKS}
+
+
+def globals_read(scope):
+    own = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+    return own.union(*map(globals_read, scope.get_children()))
+
+
+def test_a_name_that_cells_share_is_set_in_one_cell(notebook):
+    # Otherwise a learner who goes back after Run All gets a later cell's value.
+    set_in, shared = defaultdict(list), set()
+    for cell in cells(notebook, "code"):
+        scope = symtable.symtable("".join(cell["source"]), "cell", "exec")
+        names = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_assigned()}
+        shared |= globals_read(scope) - names
+        for name in names:
+            set_in[name].append(cell["execution_count"])
+    assert {name: set_in[name] for name in shared if len(set_in[name]) > 1} == {}
+
+
+def test_no_prose_follows_a_fold_in_the_same_cell(notebook):
+    # JupyterLab leaves no gap there, so the prose looks like the folded answer.
+    for cell in cells(notebook, "markdown"):
+        assert not re.search(r"</details>\s*[^<#\s]", "".join(cell["source"]))
