@@ -1,9 +1,11 @@
 """What the committed notebooks must hold, besides the outputs that nbval compares."""
 
+import dis
+import inspect
 import json
 import re
-import symtable
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -79,19 +81,24 @@ def test_its_links_work_in_a_copy_of_the_course(notebook):
     assert targets <= {path.name for path in NOTEBOOKS}
 
 
-def globals_read(scope):
-    own = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global() and symbol.is_referenced()}
-    return own.union(*map(globals_read, scope.get_children()))
+def globals_read(code):
+    own = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_NAME", "LOAD_GLOBAL")}
+    return own.union(*map(globals_read, filter(inspect.iscode, code.co_consts)))
+
+
+def globals_set(code):
+    # Not symtable: from Python 3.12 it counts a comprehension's variables too.
+    steps = pairwise(dis.get_instructions(code))
+    return {step.argval for last, step in steps if step.opname == "STORE_NAME" and "IMPORT" not in last.opname}
 
 
 def test_a_name_that_cells_share_is_set_in_one_cell(notebook):
     # Otherwise a learner who goes back after Run All gets a later cell's value.
     set_in, shared = defaultdict(list), set()
     for cell in cells(notebook, "code"):
-        scope = symtable.symtable("".join(cell["source"]), "cell", "exec")
-        names = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_assigned()}
-        shared |= globals_read(scope) - names
-        for name in names:
+        code = compile("".join(cell["source"]), "cell", "exec")
+        shared |= globals_read(code) - globals_set(code)
+        for name in globals_set(code):
             set_in[name].append(cell["execution_count"])
     assert {name: set_in[name] for name in shared if len(set_in[name]) > 1} == {}
 
