@@ -5,13 +5,9 @@ from typing import Any
 import torch
 
 from nanlab.course.exercises.cases import scattered
-from nanlab.course.exercises.coding import Coding
+from nanlab.course.exercises.coding import Coding, in_both
 from nanlab.course.exercises.registry import Exercise
-from nanlab.course.exercises.truth import mp
-
-
-def _mean(terms: list[Any]) -> Any:
-    return sum(terms) / len(terms)
+from nanlab.course.exercises.truth import mean_of, mp
 
 
 def _average(values: list[Any], weights: list[Any]) -> Any:
@@ -19,7 +15,7 @@ def _average(values: list[Any], weights: list[Any]) -> Any:
 
 
 def _mse(predictions: list[Any], targets: list[Any]) -> Any:
-    return _mean([(prediction - target) ** 2 for prediction, target in zip(predictions, targets, strict=True)])
+    return mean_of([(prediction - target) ** 2 for prediction, target in zip(predictions, targets, strict=True)])
 
 
 def curve(heights: list[Any], log_width: Any, knots: list[Any], x: list[Any], y: list[Any]) -> Any:
@@ -52,7 +48,7 @@ def sales(slope: Any, offset: Any, temperature: list[Any], sold: list[Any]) -> A
         expected = mp.log(1 + mp.exp(slope * degrees + offset))
         return 2 * ((count * mp.log(count / expected) if count else 0) - count + expected)
 
-    return _mean(list(map(deviance, temperature, sold)))
+    return mean_of(list(map(deviance, temperature, sold)))
 
 
 def scan(turn: list[Any], before: list[Any], after: list[Any]) -> Any:
@@ -76,7 +72,7 @@ def compass(mean: list[Any], log_concentration: list[Any], heading: list[Any]) -
             total += term
         return mp.log(2 * mp.pi * total) - concentration * mp.cos(seen - centre)
 
-    return _mean(list(map(loss, mean, map(mp.exp, log_concentration), heading)))
+    return mean_of(list(map(loss, mean, map(mp.exp, log_concentration), heading)))
 
 
 CURVES = [
@@ -140,21 +136,17 @@ HEADINGS = [
 ]
 
 
-def _in_both(inputs: list[Any], *only_float64: Any) -> dict[torch.dtype, list[Any]]:
-    return {torch.float32: inputs, torch.float64: [*inputs, *only_float64]}
-
-
 EXERCISES: dict[str, Exercise] = {
-    "clinic_curve": Coding(curve, ["heights", "log_width"], _in_both(CURVES, *NARROW_CURVES), gradient_scale=1),
-    "clinic_dose": Coding(dose_effect, ["log_half", "steepness"], _in_both(DOSES), gradient_scale=0.01),
-    "clinic_film": Coding(film, ["sharpness", "fading"], _in_both(FILMS), other_dtypes={"padding": torch.bool}),
-    "clinic_sales": Coding(sales, ["slope", "offset"], _in_both(SALES)),
-    "clinic_scan": Coding(scan, ["turn"], _in_both(SCANS)),
+    "clinic_curve": Coding(curve, ["heights", "log_width"], in_both(CURVES, *NARROW_CURVES), gradient_scale=1),
+    "clinic_dose": Coding(dose_effect, ["log_half", "steepness"], in_both(DOSES), gradient_scale=0.01),
+    "clinic_film": Coding(film, ["sharpness", "fading"], in_both(FILMS), other_dtypes={"padding": torch.bool}),
+    "clinic_sales": Coding(sales, ["slope", "offset"], in_both(SALES)),
+    "clinic_scan": Coding(scan, ["turn"], in_both(SCANS)),
     # Its gradient is a small difference of terms as large as the concentration.
     "clinic_compass": Coding(
         compass,
         ["mean", "log_concentration"],
-        _in_both(HEADINGS, ([0.5], [7], [0.55])),
+        in_both(HEADINGS, ([0.5], [7], [0.55])),
         value_scale=1,
         gradient_scale=10,
     ),

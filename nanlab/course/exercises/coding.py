@@ -21,6 +21,11 @@ TOLERANCE = {torch.float16: 5e-3, torch.bfloat16: 3e-2, torch.float32: 1e-3, tor
 Inputs = Mapping[torch.dtype, Sequence[Sequence[Any]]]  # for each dtype, tuples of arguments as nested lists
 
 
+def in_both(inputs: Sequence[Sequence[Any]], *only_float64: Sequence[Any]) -> Inputs:
+    """Return `inputs` for float32 and for float64, which also gets those that float32 cannot manage."""
+    return {torch.float32: inputs, torch.float64: [*inputs, *only_float64]}
+
+
 @dataclass(frozen=True)
 class Coding:
     """Asks for a function with the value and gradients of `formula`."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nanlab.course.exercises.cases import scattered
-from nanlab.course.exercises.coding import Coding
+from nanlab.course.exercises.coding import Coding, in_both
 from nanlab.course.exercises.prediction import Prediction
 from nanlab.course.exercises.registry import Exercise
 from nanlab.course.exercises.truth import mp
@@ -55,8 +55,6 @@ EXERCISES: dict[str, Exercise] = {
         predict_cumprod,
         "The first row is 2 + 2 * 3. In the second, the clamp sends back 0, and cumprod multiplies that by its inf.",
     ),
-    "capped_growth": Coding(
-        capped_growth, ["factors"], {torch.float32: FACTORS, torch.float64: [*FACTORS, ([2, 1e200, 1e200],)]}
-    ),
+    "capped_growth": Coding(capped_growth, ["factors"], in_both(FACTORS, ([2, 1e200, 1e200],))),
     "log_exp_series": Coding(log_exp_series, ["x"], {torch.float32: POINTS}, value_scale=1),
 }

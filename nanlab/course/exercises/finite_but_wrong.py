@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nanlab.course.exercises.cases import scattered
-from nanlab.course.exercises.coding import Coding
+from nanlab.course.exercises.coding import Coding, in_both
 from nanlab.course.exercises.prediction import Prediction
 from nanlab.course.exercises.registry import Exercise
 from nanlab.course.exercises.truth import mp
@@ -69,7 +69,5 @@ EXERCISES: dict[str, Exercise] = {
         keeps_dtype=True,
     ),
     "softplus": Coding(softplus, ["x"], {torch.float32: POINTS}, value_scale=0.1, gradient_scale=0.1),
-    "log_mixture": Coding(
-        log_mixture, ["weights", "log_p"], {torch.float32: MIXTURES, torch.float64: MIXTURES}, value_scale=1
-    ),
+    "log_mixture": Coding(log_mixture, ["weights", "log_p"], in_both(MIXTURES), value_scale=1),
 }

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nanlab.course.exercises.cases import scattered
-from nanlab.course.exercises.coding import Coding
+from nanlab.course.exercises.coding import Coding, in_both
 from nanlab.course.exercises.prediction import Prediction
 from nanlab.course.exercises.registry import Exercise
 from nanlab.course.exercises.truth import mp
@@ -67,12 +67,10 @@ EXERCISES: dict[str, Exercise] = {
     "normalized_nll": Coding(
         normalized_nll,
         ["weights"],
-        {torch.float32: WEIGHTS, torch.float64: WEIGHTS + WIDE_WEIGHTS},
+        in_both(WEIGHTS, *WIDE_WEIGHTS),
         values_only={torch.float64: [RAREST_TARGET]},
         other_dtypes={"target": torch.long},
         value_scale=1,
     ),
-    "soft_cross_entropy": Coding(
-        soft_cross_entropy, ["q"], {torch.float32: DISTRIBUTIONS, torch.float64: DISTRIBUTIONS}, value_scale=1
-    ),
+    "soft_cross_entropy": Coding(soft_cross_entropy, ["q"], in_both(DISTRIBUTIONS), value_scale=1),
 }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nanlab.course.exercises.cases import scattered
-from nanlab.course.exercises.coding import Coding
+from nanlab.course.exercises.coding import Coding, in_both
 from nanlab.course.exercises.prediction import Prediction
 from nanlab.course.exercises.registry import Exercise
 from nanlab.course.exercises.truth import mp
@@ -65,11 +65,11 @@ EXERCISES: dict[str, Exercise] = {
         predict_logsumexp,
         "With dim=0 the sums run down the columns. The last column is all -inf, so it gets NaN although it is unused.",
     ),
-    "row_logsumexp": Coding(row_logsumexp, ["x"], {torch.float32: MATRICES, torch.float64: MATRICES}, value_scale=1),
+    "row_logsumexp": Coding(row_logsumexp, ["x"], in_both(MATRICES), value_scale=1),
     "attention_weights": Coding(
         attention_weights,
         ["scores"],
-        {torch.float32: SCORES, torch.float64: SCORES},
+        in_both(SCORES),
         other_dtypes={"allowed": torch.bool},
         gradient_scale=0.1,
     ),

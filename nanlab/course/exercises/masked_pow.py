@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from nanlab.course.exercises.cases import scattered
-from nanlab.course.exercises.coding import Coding
+from nanlab.course.exercises.coding import Coding, in_both
 from nanlab.course.exercises.prediction import Prediction
 from nanlab.course.exercises.registry import Exercise
-from nanlab.course.exercises.truth import mp
+from nanlab.course.exercises.truth import mean_of, mp
 
 
 def predict_mask() -> Tensor | None:
@@ -21,11 +21,11 @@ def predict_mask() -> Tensor | None:
 
 
 def masked_mse(prediction: list[Any], target: list[Any]) -> Any:
-    return _mean([(p - t) ** 2 for p, t in _observed(prediction, target)])
+    return mean_of([(p - t) ** 2 for p, t in _observed(prediction, target)])
 
 
 def masked_gaussian_nll(mean: list[Any], log_std: list[Any], target: list[Any]) -> Any:
-    return _mean([s + ((t - m) / mp.exp(s)) ** 2 / 2 for m, s, t in _observed(mean, log_std, target)])
+    return mean_of([s + ((t - m) / mp.exp(s)) ** 2 / 2 for m, s, t in _observed(mean, log_std, target)])
 
 
 def _observed(*arguments: Any) -> list[tuple[Any, ...]]:
@@ -33,10 +33,6 @@ def _observed(*arguments: Any) -> list[tuple[Any, ...]]:
     if isinstance(arguments[0], list):
         return [entry for parts in zip(*arguments, strict=True) for entry in _observed(*parts)]
     return [] if mp.isnan(arguments[-1]) else [arguments]
-
-
-def _mean(terms: list[Any]) -> Any:
-    return sum(terms) / len(terms) if terms else 0
 
 
 PAIRS = [
@@ -74,11 +70,11 @@ EXERCISES: dict[str, Exercise] = {
         predict_mask,
         "There is no square here, but a product's backward pass also reads the forward values, and 0 * NaN is NaN.",
     ),
-    "masked_mse": Coding(masked_mse, ["prediction"], {torch.float32: PAIRS, torch.float64: PAIRS}),
+    "masked_mse": Coding(masked_mse, ["prediction"], in_both(PAIRS)),
     "masked_gaussian_nll": Coding(
         masked_gaussian_nll,
         ["mean", "log_std"],
-        {torch.float32: FORECASTS, torch.float64: FORECASTS},
+        in_both(FORECASTS),
         value_scale=1,
     ),
 }

@@ -17,6 +17,11 @@ STEP = mp.mpf(10) ** -400
 Formula = Callable[..., Any]  # nested lists of mpmath numbers, integers or booleans in; a number or nested list out
 
 
+def mean_of(terms: list[Any]) -> Any:
+    """Return the mean of a formula's terms, or 0 if there are none."""
+    return sum(terms) / len(terms) if terms else 0
+
+
 def true_value(formula: Formula, inputs: Sequence[Tensor]) -> Tensor:
     """Return the formula's value in float64."""
     return _as_tensor(_map(float, formula(*map(_as_lists, inputs))))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nanlab.course.exercises.cases import scattered
-from nanlab.course.exercises.coding import Coding
+from nanlab.course.exercises.coding import Coding, in_both
 from nanlab.course.exercises.prediction import Prediction
 from nanlab.course.exercises.registry import Exercise
 from nanlab.course.exercises.truth import mp
@@ -50,6 +50,6 @@ EXERCISES: dict[str, Exercise] = {
         predict_where,
         "sqrt runs on every entry, and its backward pass divides by its result: 0 / 0 at 0, and 0 / NaN at -1.",
     ),
-    "ratio": Coding(ratio, ["s", "t"], {torch.float32: FRACTIONS, torch.float64: [*FRACTIONS, ([1e-90], [1e-100])]}),
-    "exp_then_log": Coding(exp_then_log, ["x"], {torch.float32: POINTS, torch.float64: POINTS}, value_scale=1),
+    "ratio": Coding(ratio, ["s", "t"], in_both(FRACTIONS, ([1e-90], [1e-100]))),
+    "exp_then_log": Coding(exp_then_log, ["x"], in_both(POINTS), value_scale=1),
 }
