@@ -79,8 +79,9 @@ class Explorer(LiveView):
 
     def _flows(self, arguments: Callable[[], dict[str, Any]]) -> list[Scene]:
         def flow(function: Callable[..., torch.Tensor]) -> Scene:
-            rehearse(function, arguments())
-            return layout(trace(function, **arguments()), title_of(function))
+            given = arguments()
+            rehearse(function, given)
+            return layout(trace(function, **given), title_of(function))
 
         return [_or_error(title_of(function), flow, function) for function in self.functions]
 
