@@ -14,9 +14,3 @@ def median_times(*runs: Callable[[], object], rounds: int = 30, warmup: int = 2)
             run()
             taken.append(time.perf_counter() - start)
     return [statistics.median(taken[warmup:]) for taken in times]
-
-
-def ratio(ours: Callable[[], object], baseline: Callable[[], object], rounds: int = 30, warmup: int = 2) -> float:
-    """The median time of `ours` over that of `baseline`."""
-    our_time, baseline_time = median_times(ours, baseline, rounds=rounds, warmup=warmup)
-    return our_time / baseline_time
