@@ -19,14 +19,14 @@ def display(*values: Any) -> None:
                 getattr(value, method)()
 
 
-def run_cell(source: str, name: str, namespace: dict[str, Any]) -> None:
+def run_cell(source: str, name: str, namespace: dict[str, Any]) -> Any:
+    """Run the code, and return the value of its last line if that is an expression."""
     # Reports and tracebacks quote the line that they blame.
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     cell = ast.parse(source, name)
     last = cell.body.pop() if cell.body and isinstance(cell.body[-1], ast.Expr) else None
     exec(compile(cell, name, "exec"), namespace)
-    if isinstance(last, ast.Expr):
-        display(eval(compile(ast.Expression(last.value), name, "eval"), namespace))
+    return eval(compile(ast.Expression(last.value), name, "eval"), namespace) if isinstance(last, ast.Expr) else None
 
 
 def run_notebook(path: Path) -> None:
@@ -35,7 +35,7 @@ def run_notebook(path: Path) -> None:
     for number, cell in enumerate(json.loads(path.read_bytes())["cells"], start=1):
         if cell["cell_type"] == "code":
             try:
-                run_cell("".join(cell["source"]), f"{path.stem}-cell-{number}", vars(module))
+                display(run_cell("".join(cell["source"]), f"{path.stem}-cell-{number}", vars(module)))
             except Exception:
                 if "raises-exception" not in cell["metadata"].get("tags", []):
                     raise

@@ -12,6 +12,7 @@ from nanlab.course import check
 from nanlab.course.exercises import registry
 from nanlab.course.exercises.truth import mp, true_jacobian, true_value
 from nanlab.course.exercises.verdict import Comparison, Verdict
+from tests.course.answers import LogSumExp, scrubbed
 
 
 def right(x):
@@ -99,20 +100,10 @@ def test_a_wrong_entry_never_reads_the_same_as_the_truth():
     assert Comparison("value", yours, truth, yours != truth).rows() == [([("1.000001", True)], [("1", False)])]
 
 
-class ForgetsIncoming(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.logsumexp(1)
-
+class ForgetsIncoming(LogSumExp):
     @staticmethod
     def backward(ctx, incoming):
         return ctx.saved_tensors[0].softmax(1).nan_to_num()
-
-
-def scrubs(x):
-    x.register_hook(torch.nan_to_num)
-    return x.logsumexp(1)
 
 
 def overwrites_what_backward_needs(x):
@@ -133,7 +124,7 @@ def overwrites_what_backward_needs(x):
         (lambda x: right(x).detach(), "no gradient flows"),
         (lambda x: right(x) + 1, "The value is wrong"),
         (ForgetsIncoming.apply, "gradient arriving at the result: [-0.5]"),
-        (scrubs, "NaN arriving from later"),
+        (scrubbed(lambda x: x.logsumexp(1)), "NaN arriving from later"),
     ],
 )
 def test_feedback_names_the_fault(answer, feedback):

@@ -11,16 +11,7 @@ from nanlab import safe
 from nanlab.course import check
 from nanlab.course.exercises.coding import Coding
 from nanlab.course.exercises.registry import EXERCISES
-
-
-def scrubbed(function):
-    """The function, with nan_to_num on the gradient of its first argument."""
-
-    def answer(first, *rest):
-        first.register_hook(torch.nan_to_num)
-        return function(first, *rest)
-
-    return answer
+from tests.course.answers import LogSumExp, scrubbed
 
 
 def lse_double_where(x):
@@ -41,17 +32,6 @@ def lse_shifted(x, epsilon=0.0):
     shift = x.amax(dim=1).masked_fill(dead, 0)
     total = (x - shift[:, None]).exp().sum(dim=1).masked_fill(dead, 1) + epsilon
     return (total.log() + shift).masked_fill(dead, -inf)
-
-
-class LogSumExp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.logsumexp(1)
-
-    @staticmethod
-    def backward(ctx, incoming):
-        return incoming[:, None] * ctx.saved_tensors[0].softmax(1).nan_to_num(0)
 
 
 def attention(scores, allowed):

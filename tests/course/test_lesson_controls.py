@@ -1,6 +1,5 @@
 """Press and slide everything in every lesson's explorers, in every dtype."""
 
-import ast
 import json
 import re
 from pathlib import Path
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 from nanlab.views.explorer import Explorer
+from scripts.run_lesson import run_cell
 
 LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("0[0-6]_*.ipynb"))
 # Two functions refuse inputs outside their domain, and say why.
@@ -21,11 +21,8 @@ def explorers(path):
     ]
     last = max(number for number, source in enumerate(sources) if "explore(" in source)
     namespace = {}
-    for source in sources[: last + 1]:
-        cell = ast.parse(source)
-        final = cell.body.pop() if isinstance(cell.body[-1], ast.Expr) else ast.parse("None").body[0]
-        exec(compile(cell, path.stem, "exec"), namespace)
-        if isinstance(shown := eval(compile(ast.Expression(final.value), path.stem, "eval"), namespace), Explorer):
+    for number, source in enumerate(sources[: last + 1]):
+        if isinstance(shown := run_cell(source, f"{path.stem}-cell-{number}", namespace), Explorer):
             yield shown
 
 

@@ -1,6 +1,5 @@
 """The exercises as the notebooks print them: the very text of each solution passes its check."""
 
-import ast
 import json
 import re
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from nanlab.course import check
 from nanlab.course.exercises.prediction import Prediction
 from nanlab.course.exercises.registry import EXERCISES
+from scripts.run_lesson import run_cell
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 FENCE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -52,11 +52,7 @@ def each(exercises):
 
 
 def run(exercise, code):
-    """Run code as a cell would, and return the value of its last line."""
-    namespace = {}
-    *statements, last = ast.parse(f"{exercise['imports']}\n{code}").body
-    exec(compile(ast.Module(statements, []), "<cell>", "exec"), namespace)
-    return eval(compile(ast.Expression(last.value), "<cell>", "eval"), namespace)
+    return run_cell(f"{exercise['imports']}\n{code}", exercise["name"], {})
 
 
 @pytest.fixture(autouse=True)

@@ -7,12 +7,9 @@ import torch
 
 from nanlab import safe
 from nanlab.safe import _hyp2f1_decimal
+from tests.safe.common import leaves
 
 NAN, INF = math.nan, math.inf
-
-
-def leaves(point, dtype=torch.float64, device="cpu"):
-    return [torch.tensor(x, dtype=dtype, device=device, requires_grad=True) for x in point]
 
 
 def oracle(point):

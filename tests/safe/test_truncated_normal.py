@@ -6,12 +6,9 @@ import pytest
 import torch
 
 from nanlab import safe
+from tests.safe.common import leaves
 
 NAN, INF = math.nan, math.inf
-
-
-def leaves(point, dtype=torch.float64, device="cpu"):
-    return [torch.tensor(x, dtype=dtype, device=device, requires_grad=True) for x in point]
 
 
 def textbook(loc, scale, low, high, x):
